@@ -1,8 +1,8 @@
 """Causal attention over sequences packed end to end, each blind to the others."""
 
 from collections.abc import Iterator
-from itertools import pairwise
-from typing import Any
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,54 +22,68 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: i
     return _strip_attention(q, k, v, bounds)
 
 
-def _strips(bounds: Tensor) -> Iterator[tuple[slice, slice]]:
-    """Each strip's query rows and key rows."""
-    for start, end in pairwise(bounds.tolist()):
-        for first in range(start, end, STRIP):
-            last = min(first + STRIP, end)
-            yield slice(first, last), slice(start, last)
+class _Strip(NamedTuple):
+    """The same queries of `sequences` neighbours of one length. Short samples would be slow one by one."""
+
+    rows: slice
+    sequences: int
+    first: int
+    last: int
+
+    def queries(self, x: Tensor) -> Tensor:
+        """(tokens, heads, head_dim) -> a view of (sequences, heads, queries, head_dim)"""
+        return self.keys(x)[:, :, self.first :]
+
+    def keys(self, x: Tensor) -> Tensor:
+        return x[self.rows].unflatten(0, (self.sequences, -1))[:, : self.last].transpose(1, 2)
+
+    def packed_queries(self, x: Tensor) -> Tensor:
+        """Contiguous, or the product would make a slower, transposing copy."""
+        return self.queries(x).contiguous().flatten(0, 1)
+
+    def packed_keys(self, x: Tensor) -> Tensor:
+        """Padded to whole vectors: softmax is twice as slow on a ragged end."""
+        return F.pad(self.keys(x), (0, 0, 0, -self.last % 32)).contiguous().flatten(0, 1)
+
+    def unpacked(self, x: Tensor) -> Tensor:
+        return x.unflatten(0, (self.sequences, -1))
+
+    def weights(self, q: Tensor, k: Tensor) -> Tensor:
+        future = q.new_full((q.shape[1], k.shape[1]), -torch.inf).triu_(self.first + 1)
+        return torch.baddbmm(future, q, k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1)
 
 
-def _by_head(x: Tensor) -> Tensor:
-    """Contiguous, or the product would make a slower, transposing copy."""
-    return x.transpose(0, 1).contiguous()
-
-
-def _keys_by_head(x: Tensor) -> Tensor:
-    """Padded to whole vectors: softmax is twice as slow on a ragged end."""
-    return F.pad(x.transpose(0, 1), (0, 0, 0, -len(x) % 32)).contiguous()
-
-
-def _weights(q: Tensor, k: Tensor, first_query: int) -> Tensor:
-    """q, k: (heads, tokens, head_dim). `first_query` counts from the first key."""
-    future = q.new_full((q.shape[1], k.shape[1]), -torch.inf).triu_(first_query + 1)
-    return torch.baddbmm(future, q, k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1)
+def _strips(bounds: Tensor) -> Iterator[_Strip]:
+    for length, group in groupby(pairwise(bounds.tolist()), key=lambda ends: ends[1] - ends[0]):
+        neighbours = list(group)
+        rows = slice(neighbours[0][0], neighbours[-1][1])
+        for first in range(0, length, STRIP):
+            yield _Strip(rows, len(neighbours), first, min(first + STRIP, length))
 
 
 @torch.library.custom_op("hive::strip_attention", mutates_args=())
 def _strip_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
     """For where FlashAttention does not run. On a CPU it is several times faster than torch's own kernel."""
     output = q.new_empty(q.shape)
-    for queries, keys in _strips(bounds):
-        weights = _weights(_by_head(q[queries]), _keys_by_head(k[keys]), queries.start - keys.start)
-        output[queries] = torch.bmm(weights, _keys_by_head(v[keys])).transpose(0, 1)
+    for strip in _strips(bounds):
+        weights = strip.weights(strip.packed_queries(q), strip.packed_keys(k))
+        strip.queries(output).copy_(strip.unpacked(torch.bmm(weights, strip.packed_keys(v))))
     return output
 
 
 @torch.library.custom_op("hive::strip_attention_backward", mutates_args=())
 def _strip_attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
     scale = q.shape[-1] ** -0.5
-    grads = q.new_zeros((3, *q.shape))
-    grad_q, grad_k, grad_v = grads.transpose(1, 2)
-    for queries, keys in _strips(bounds):
-        strip_q, strip_k, upstream = _by_head(q[queries]), _keys_by_head(k[keys]), _by_head(grad[queries])
-        weights = _weights(strip_q, strip_k, queries.start - keys.start)
-        grad_weights = torch.bmm(upstream, _keys_by_head(v[keys]).mT)
+    grad_q, grad_k, grad_v = grads = q.new_zeros((3, *q.shape))
+    for strip in _strips(bounds):
+        queries, keys, upstream = strip.packed_queries(q), strip.packed_keys(k), strip.packed_queries(grad)
+        weights = strip.weights(queries, keys)
+        grad_weights = torch.bmm(upstream, strip.packed_keys(v).mT)
         grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
-        seen = keys.stop - keys.start
-        grad_q[:, queries].add_(torch.bmm(grad_scores, strip_k), alpha=scale)
-        grad_k[:, keys].add_(torch.bmm(grad_scores.mT, strip_q)[:, :seen], alpha=scale)
-        grad_v[:, keys].add_(torch.bmm(weights.mT, upstream)[:, :seen])
+        seen = slice(strip.last)
+        strip.queries(grad_q).add_(strip.unpacked(torch.bmm(grad_scores, keys)), alpha=scale)
+        strip.keys(grad_k).add_(strip.unpacked(torch.bmm(grad_scores.mT, queries)[:, seen]), alpha=scale)
+        strip.keys(grad_v).add_(strip.unpacked(torch.bmm(weights.mT, upstream)[:, seen]))
     return grads
 
 
