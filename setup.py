@@ -21,6 +21,7 @@ setup(
         "eval": ["lmms-eval==0.7.3", "filelock<4", "Levenshtein"],
         "dev": [
             "hypothesis",
+            "import-linter",
             "moto[server]",
             "mypy",
             "pytest",

@@ -12,9 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hive_mega import HiveModel
-from hive_mega.config import load_config
+from hive_mega.config import BackboneConfig, ModelConfig, load_config
 from hive_mega.errors import UserError
-from hive_mega.model.config import BackboneConfig, ModelConfig
 from hive_mega.model.fresh import fresh_weights
 from hive_mega.model.weights import WHOLE
 from hive_mega.train.job import prepare_job

@@ -3,15 +3,15 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from hive_mega.config import BackboneConfig
 from hive_mega.errors import UserError
 from hive_mega.kernels.attention import packed_attention
 from hive_mega.kernels.fp8 import Fp8Products, quantize_rows
 from hive_mega.kernels.linear import ResidentLinear
 from hive_mega.kernels.main_grad import attach_main_grad
-from hive_mega.model.config import BackboneConfig
 from hive_mega.model.resident import choose_products, prepared
 from hive_mega.train.fp8_check import check_fp8_kernels, check_fp8_shapes
 
@@ -34,6 +34,7 @@ def products_or_skip(precision):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 @quick
 @given(lengths=st.lists(st.integers(2, 300), min_size=1, max_size=4))
+@example(lengths=[9, 140, 140, 140, 9, 9])
 def test_packed_attention_equals_each_sequence_alone(dtype, tolerance, lengths):
     torch.manual_seed(0)
     *qkv, upstream = torch.randn(4, sum(lengths), 3, 16, device=DEVICE).to(dtype)

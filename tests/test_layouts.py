@@ -75,9 +75,7 @@ def assert_matches(world, run, history, weights):
 def test_the_steps_cover_the_hard_cases(world, expected):
     config, corpus = world.config(3, SEED), world.corpus
     tiles = corpus.lengths(corpus.order(config.run.seed).ids(0, 16)).tiles.reshape(4, 4)
-    depths = {
-        int(depth) for step in range(1, 5) for depth in draw_depths(config.depth, 4, 4, config.run.seed, step)
-    }
+    depths = {int(depth) for step in range(1, 5) for depth in draw_depths(config, step)}
     assert (tiles.sum(axis=1) == 0).any(), "a text-only step"
     assert (tiles > 3).any(), "a sample with two images"
     assert min(depths) < 4 and max(depths) > 11

@@ -6,15 +6,14 @@ import pytest
 import torch
 
 from hive_mega import HiveModel
-from hive_mega.config import load_config
-from hive_mega.model.config import ModelConfig
+from hive_mega.config import ModelConfig, load_config
 from hive_mega.model.weights import LazyTensor
 from hive_mega.parallel.shards import shard_of
 from hive_mega.parallel.zero import GROUP_ELEMENTS, parameter_groups
 from hive_mega.schedule.hardware import H100
 from hive_mega.schedule.layout import Layout
+from hive_mega.schedule.plan import create_planner
 from hive_mega.train.fp8_check import check_fp8_shapes
-from hive_mega.train.planning import create_planner
 
 CONFIG = load_config("paper", 3)
 BACKBONE = CONFIG.model.backbone

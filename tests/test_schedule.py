@@ -6,20 +6,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from hive_mega.config import load_config
+from hive_mega.config import BackboneConfig, cue_taps, load_config
 from hive_mega.errors import UserError
-from hive_mega.model.config import BackboneConfig
-from hive_mega.schedule.config import DepthConfig
-from hive_mega.schedule.depths import cue_taps, draw_depths
+from hive_mega.schedule.depths import draw_depths
 from hive_mega.schedule.hardware import H100
 from hive_mega.schedule.layout import Layout, choose_layout
 from hive_mega.schedule.order import Lengths
+from hive_mega.schedule.plan import create_planner
 from hive_mega.schedule.timetable import Compute, Transfer
-from hive_mega.train.planning import create_planner
 
 
 def paper_planner(layout, *overrides, stage=3):
     return create_planner(load_config("paper", stage, None, overrides), layout, H100)
+
+
+def drawing(draw, batch, seed=0):
+    return load_config(
+        "paper", 3, None, [f"depth.draw={draw}", f"train.global_batch={batch}", f"run.seed={seed}"]
+    )
 
 
 def paper_lengths(random, count):
@@ -32,7 +36,8 @@ def paper_lengths(random, count):
 def test_each_place_in_the_batch_has_the_papers_depth_distribution(draw):
     random = np.random.default_rng(0)
     papers = 1 + random.poisson(random.lognormal(np.log(32) - 0.125, 0.5, 200_000))
-    depths = np.array([draw_depths(DepthConfig(draw=draw), 4, 8, seed=1, step=step) for step in range(5000)])
+    config = drawing(draw, 8, seed=1)
+    depths = np.array([draw_depths(config, step) for step in range(5000)])
     for place in (0, 7):
         assert stats.ks_2samp(depths[:, place], papers).pvalue > 0.01
     assert (depths <= 11).mean() == pytest.approx(0.045, abs=0.003)
@@ -41,7 +46,7 @@ def test_each_place_in_the_batch_has_the_papers_depth_distribution(draw):
 
 def test_per_step_shares_the_deep_draw_and_keeps_shallow_samples_in_every_step():
     for step in range(50):
-        depths = draw_depths(DepthConfig(draw="per_step"), 4, 256, seed=0, step=step)
+        depths = draw_depths(drawing("per_step", 256), step)
         assert len(set(depths[depths > 11])) == 1
         assert 11 <= (depths <= 11).sum() <= 12
 
@@ -50,7 +55,7 @@ def test_planned_depths_are_independent_of_length():
     planner, random, members = paper_planner(Layout(8)), np.random.default_rng(0), []
     for step in range(40):
         lengths = Lengths(*np.sort(paper_lengths(random, 256)))  # The worst case: a batch sorted by length.
-        plan = planner.plan_step(np.arange(256), lengths, draw_depths(DepthConfig(), 4, 256, 0, step))
+        plan = planner.plan_step(np.arange(256), lengths, draw_depths(drawing("per_sample", 256), step))
         members += [
             each
             for r in range(8)
@@ -70,7 +75,7 @@ def test_short_loops_spread_their_cues():
 @pytest.mark.parametrize(("stage", "gflop"), [(3, 174), (1, 143)])
 def test_the_language_models_arithmetic_per_token(stage, gflop):
     cost, count = paper_planner(Layout(), stage=stage).cost, 4096
-    depths = draw_depths(DepthConfig(), 4, count, 0, 0)
+    depths = draw_depths(drawing("per_sample", count), 0)
     one, two = (
         cost.training(Lengths(*np.tile([[1000], [1000], [tiles]], count)), depths).mean() for tiles in (1, 2)
     )
@@ -81,9 +86,7 @@ def test_the_papers_plan_for_64_ranks_is_balanced():
     config, random = load_config("paper", 3), np.random.default_rng(0)
     planner = create_planner(config, Layout(64), H100)
     plans = (
-        planner.plan_step(
-            np.arange(256), paper_lengths(random, 256), draw_depths(config.depth, 4, 256, 0, step)
-        )
+        planner.plan_step(np.arange(256), paper_lengths(random, 256), draw_depths(config, step))
         for step in range(30)
     )
     assert min(plan.balance for plan in plans) >= 0.95

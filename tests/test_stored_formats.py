@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from hive_mega import HiveModel, cli
-from hive_mega.data.config import DataConfig
+from hive_mega.config import DataConfig
 from hive_mega.data.corpus import Corpus
 from tests.support.ranks import run_ranks
 from tests.support.world import read_metrics

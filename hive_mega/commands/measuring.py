@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hive_mega.commands.inference import positive
-from hive_mega.data.files import write_atomically
 from hive_mega.errors import UserError
+from hive_mega.files import write_atomically
 from hive_mega.infer.decoding import Decoding
 from hive_mega.infer.paper import SUITE, expand_suite
 from hive_mega.infer.results import HEADING, Result, table_line
-from hive_mega.parallel.launcher import Launch
 
 if TYPE_CHECKING:
     from hive_mega.infer.exact_match import ExactMatch
@@ -52,8 +51,6 @@ def join_launch() -> bool:
     """Whether this process is the one that writes."""
     from hive_mega.infer.ranks import join_ranks
 
-    if (launch := Launch.from_environment()).ranks > 1:
-        launch.export()
     return join_ranks()[0] == 0
 
 

@@ -39,14 +39,14 @@ def run(arguments: argparse.Namespace) -> None:
     if (picture := arguments.timeline) and (picture.suffix != ".png" or not picture.parent.is_dir()):
         raise UserError(f"--timeline {picture} must be a .png in a folder that exists")
     from hive_mega.data.corpus import Corpus
+    from hive_mega.predict.ranking import rank_layouts
+    from hive_mega.predict.timeline import draw_timeline
     from hive_mega.schedule.hardware import H100
     from hive_mega.train.job import vocabulary_rows
-    from hive_mega.train.ranking import rank_layouts
-    from hive_mega.train.timeline import draw_timeline
 
     corpus = Corpus(config.data.train, config.data)
     config = resolve_config(arguments, {"model.backbone.vocab_size": vocabulary_rows(config, corpus)})
-    assumed = H100.flop_per_s * (FP8_GAIN if config.precision.startswith("fp8") else 1)
+    assumed = H100.flop_per_s * (FP8_GAIN if config.uses_fp8 else 1)
     hardware = replace(
         H100,
         flop_per_s=arguments.tflops * 1e12 if arguments.tflops else assumed,

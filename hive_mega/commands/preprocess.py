@@ -42,13 +42,11 @@ def run(arguments: argparse.Namespace) -> None:
     config = resolve_config(arguments)
     task = Task(*_parse_task(arguments.task)) if arguments.task else None
     _check_last_step(arguments)
-    vision, data = config.model.vision, config.data
-    encoding = Encoding(vision.tile_size, vision.tokens_per_tile, data.max_tiles, data.max_tokens)
-    given: dict[str, Any] = vars(arguments) | {"tokenizer": arguments.tokenizer or data.tokenizer}
+    given: dict[str, Any] = vars(arguments) | {"tokenizer": arguments.tokenizer or config.data.tokenizer}
     options = Options(
         **{name: given[name] for name in Options.__dataclass_fields__ if given[name] is not None}
     )
-    job = Job(arguments.input, arguments.output, encoding, options)
+    job = Job(arguments.input, arguments.output, Encoding.of(config), options)
 
     if task:
         tally = job.encode(task)
@@ -63,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     if report["skipped"] or report["cut"]:
         print(f"{arguments.output / NOTES} lists each skipped or cut row")
     if arguments.preview:
-        draw_preview(Corpus(str(arguments.output), data), arguments.preview)
+        draw_preview(Corpus(str(arguments.output), config.data), arguments.preview)
 
 
 def _take_settings_from_inputs(arguments: argparse.Namespace) -> None:

@@ -3,8 +3,6 @@
 import argparse
 from functools import partial
 
-import yaml
-
 from hive_mega.commands.ranks import add_rank_arguments, as_one_of_the_ranks
 from hive_mega.commands.recipe import resolve_config
 from hive_mega.parallel.launcher import Launch
@@ -29,4 +27,4 @@ def run(arguments: argparse.Namespace) -> None:
 
             launch_job(job, launch, watchdog)
         elif launch.rank == 0:
-            print(yaml.safe_dump(job.config.model_dump(mode="json"), sort_keys=False), end="")
+            print(job.config.as_yaml(), end="")

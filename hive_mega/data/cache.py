@@ -11,9 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from hive_mega.data.files import locked
 from hive_mega.data.layout import FileEntry
 from hive_mega.errors import UserError
+from hive_mega.files import locked
 
 SUFFIX = ".cached"
 

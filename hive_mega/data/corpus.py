@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hive_mega.data.config import DataConfig
+from hive_mega.config import DataConfig
 from hive_mega.data.dataset import Dataset
 from hive_mega.data.layout import digest
 from hive_mega.data.sample import Encoding, Sample

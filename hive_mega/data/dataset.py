@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hive_mega.data.config import DataConfig
+from hive_mega.config import DataConfig
 from hive_mega.data.layout import (
     COLUMNS,
     FORMAT_VERSION,

@@ -6,22 +6,22 @@ written last, so a piece that has one is whole and is not made again.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
+from more_itertools import chunked
 from pydantic import BaseModel
 
 from hive_mega.data.chat import ChatTemplate
 from hive_mega.data.containers import embeds_images, read_rows
 from hive_mega.data.faults import BadRecord
-from hive_mega.data.files import write_atomically
 from hive_mega.data.inputs import InputFile
 from hive_mega.data.layout import COLUMNS, checksum, to_columns
 from hive_mega.data.sample import Encoding, StoredSample, encode_record
 from hive_mega.data.tokenizer import Tokenizer
+from hive_mega.files import write_atomically
 
 CHUNK_ROWS = 256
 CHUNK_ROWS_WITH_IMAGES = 64
@@ -85,15 +85,10 @@ def chunks_of(files: Sequence[InputFile], task: Task) -> Iterator[Chunk]:
         if whole and file_number % task.total != task.number:
             continue
         size = CHUNK_ROWS_WITH_IMAGES if whole else CHUNK_ROWS
-        for number, rows in enumerate(_batched(read_rows(file.path), size)):
+        for number, rows in enumerate(chunked(read_rows(file.path), size)):
             if whole or (file_number + number) % task.total == task.number:
                 # Names sort in input order, whichever task made them.
                 yield Chunk(f"{file_number:06}-{number:07}-{task.name}", file, number * size, rows)
-
-
-def _batched(rows: Iterator[Any], size: int) -> Iterator[list[Any]]:
-    while batch := list(islice(rows, size)):
-        yield batch
 
 
 @dataclass

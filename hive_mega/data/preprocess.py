@@ -21,7 +21,6 @@ from hive_mega.data.catalogue import Catalogue
 from hive_mega.data.chat import HEADER_NAMES
 from hive_mega.data.containers import read_rows
 from hive_mega.data.faults import BadRecord
-from hive_mega.data.files import locked, write_atomically
 from hive_mega.data.inputs import InputFile, find_inputs
 from hive_mega.data.layout import FORMAT_VERSION, NOTES, REPORT, UNFINISHED_SUFFIX, VALID_FOLDER, digest
 from hive_mega.data.pieces import Piece, PieceMaker, Task, chunks_of
@@ -31,6 +30,7 @@ from hive_mega.data.report import Tally
 from hive_mega.data.sample import Encoding
 from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
+from hive_mega.files import locked, write_atomically
 
 TOKENIZER_TRAINING_ROWS = 10_000
 SECONDS_BETWEEN_LOG_LINES = 30
@@ -172,18 +172,10 @@ class Job:
             raise UserError(f"cannot write {self.output}: {error}") from None
 
     def _identity(self) -> str:
-        files = [
-            (
-                file.path.resolve(),
-                status.st_size,
-                status.st_mtime_ns,
-                file.images,
-                file.repeat,
-                file.max_tiles,
-            )
-            for file in self.files
-            for status in [file.path.stat()]
-        ]
+        files = []
+        for file in self.files:
+            path, status = file.path.resolve(), file.path.stat()
+            files.append((path, status.st_size, status.st_mtime_ns, file.images, file.repeat, file.max_tiles))
         return digest(repr((FORMAT_VERSION, files, self.encoding, self.tokenizer.content)).encode())[:16]
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from hive_mega.config import Config
 from hive_mega.data.chat import ChatTemplate, Tokens, cut
 from hive_mega.data.faults import BadRecord, Reason
 from hive_mega.data.images import checked_size, decode_image, read_image
@@ -35,6 +36,11 @@ class Encoding:
     tokens_per_tile: int
     max_tiles: int
     max_tokens: int
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        vision, data = config.model.vision, config.data
+        return cls(vision.tile_size, vision.tokens_per_tile, data.max_tiles, data.max_tokens)
 
 
 class StoredSample(NamedTuple):

@@ -11,7 +11,6 @@ import numpy as np
 from streaming import MDSWriter
 from tqdm import tqdm
 
-from hive_mega.data.files import write_atomically
 from hive_mega.data.layout import (
     COLUMNS,
     FORMAT_VERSION,
@@ -29,6 +28,7 @@ from hive_mega.data.pool import parallel_map
 from hive_mega.data.sample import Encoding
 from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
+from hive_mega.files import write_atomically
 
 MDS_INDEX = "index.json"
 

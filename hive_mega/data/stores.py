@@ -8,8 +8,8 @@ from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
+from hive_mega.config import DataConfig
 from hive_mega.data.cache import NodeCache
-from hive_mega.data.config import DataConfig
 from hive_mega.data.layout import MANIFEST, UNFINISHED_SUFFIX, FileEntry, digest
 from hive_mega.errors import UserError
 

@@ -9,11 +9,11 @@ import torch
 import xxhash
 from torch import Tensor
 
+from hive_mega.config import cue_taps
 from hive_mega.data.sample import Sample
 from hive_mega.infer.cache import KVCache
 from hive_mega.infer.spans import Run, Spans
 from hive_mega.model.hive import HiveModel
-from hive_mega.schedule.depths import cue_taps
 
 
 class Passed(NamedTuple):

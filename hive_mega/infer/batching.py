@@ -1,29 +1,19 @@
 """Which prompts go together: those with the same images, and as many as memory holds."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from typing import TypeVar
+from collections.abc import Sequence
 
 import psutil
 import torch
 
+from hive_mega.config import BackboneConfig
 from hive_mega.data.sample import Sample
 from hive_mega.errors import UserError
 from hive_mega.infer.batch import image_digest
 from hive_mega.infer.cache import bytes_per_token
-from hive_mega.model.config import BackboneConfig
-
-T = TypeVar("T")
 
 WINDOW = 256  # Prompts that are held in memory, with their tiles, and sorted into batches.
 # The most in a batch: enough to fill a GPU, and few enough to stay near a CPU's caches.
 CPU_PROMPT_TOKENS, GPU_PROMPT_TOKENS = 4096, 32768
-
-
-def windows(items: Iterable[T]) -> Iterator[list[T]]:
-    remaining = iter(items)
-    while window := list(islice(remaining, WINDOW)):
-        yield window
 
 
 def spare_memory(device: torch.device) -> int:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hive_mega.config import BackboneConfig
 from hive_mega.infer.token_kernels import attend_history
 from hive_mega.model.blocks import PackedContext
-from hive_mega.model.config import BackboneConfig
 
 
 class KVCache:

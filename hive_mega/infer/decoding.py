@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
+from hive_mega.config import Settings
 from hive_mega.errors import UserError
-from hive_mega.settings import Settings
 
 EXIT_THRESHOLD = 0.03  # Huginn's.
 

@@ -24,7 +24,7 @@ from hive_mega.infer.sampling import pick_tokens
 from hive_mega.kernels.fp8 import Fp8Products
 from hive_mega.kernels.linear import ResidentLinear
 from hive_mega.model.hive import HiveModel
-from hive_mega.schedule.seeds import Stream, derive_seed
+from hive_mega.seeds import Stream, derive_seed
 
 
 @dataclass

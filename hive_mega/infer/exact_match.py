@@ -4,10 +4,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from more_itertools import chunked
 from tqdm import tqdm
 
 from hive_mega.errors import UserError
-from hive_mega.infer.batching import windows
+from hive_mega.infer.batching import WINDOW
 from hive_mega.infer.decoding import Decoding
 from hive_mega.infer.generator import Answer, Generator
 from hive_mega.infer.questions import Question, Skipped
@@ -76,7 +77,7 @@ class ExactMatch:
         answered: list[_Answered] = []
         skipped = []
         with tqdm(total=len(share), unit="question", leave=False, disable=True if rank else None) as progress:
-            for window in windows(share):
+            for window in chunked(share, WINDOW):
                 prompts = {}
                 for number in window:
                     try:

@@ -7,12 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from more_itertools import chunked
 
 from hive_mega.config import Precision
 from hive_mega.data.sample import Sample
 from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
-from hive_mega.infer.batching import windows
+from hive_mega.infer.batching import WINDOW
 from hive_mega.infer.decoding import Decoding
 from hive_mega.infer.engine import Continuation, Engine
 from hive_mega.infer.loading import load_model
@@ -82,7 +83,7 @@ class Generator:
 
     def answer_all(self, prompts: Iterable[Sample], decoding: Decoding) -> Iterator[Answer]:
         """In batches, yet in order, and each as if it were alone."""
-        for window in windows(prompts):
+        for window in chunked(prompts, WINDOW):
             grown = dict(self._continue(window, decoding))
             yield from (self._as_answer(grown[index], decoding) for index in range(len(window)))
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from hive_mega.config import Precision
+from hive_mega.config import ModelConfig, Precision
 from hive_mega.errors import UserError
 from hive_mega.infer.token_kernels import StreamedProducts
+from hive_mega.kernels.compiling import compile_in_place
 from hive_mega.kernels.linear import ResidentLinear
-from hive_mega.model.config import ModelConfig
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.resident import choose_products, make_resident, storage_dtype
 from hive_mega.model.weights import Weights
@@ -49,8 +49,6 @@ def load_model(
         if isinstance(layer, ResidentLinear):
             layer.prepare(backward=False)
     if compiled:
-        # Past its limit torch.compile silently runs uncompiled.
-        torch._dynamo.config.recompile_limit = 32
         for part in (*model.prelude, model.adapter_state, *model.core, *model.coda):
-            part.compile(dynamic=True, options=COMPILER_OPTIONS)
+            compile_in_place(part, COMPILER_OPTIONS)
     return model

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from PIL import Image, ImageOps
 
+from hive_mega.config import ModelConfig
 from hive_mega.data.faults import MAX_RECORD_BYTES
 from hive_mega.data.records import USER
 from hive_mega.data.sample import Encoding, Sample, encode_prompt
 from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
-from hive_mega.model.config import ModelConfig
 
 Conversation = str | Sequence[tuple[str, str]]  # A question, or each turn's role and text.
 Images = Sequence[str | Path | bytes | Image.Image]

@@ -1,12 +1,13 @@
 """Evaluation on several devices: each rank holds the whole model and answers its share."""
 
 import atexit
-import os
 from datetime import timedelta
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+
+from hive_mega.parallel.launcher import Launch
 
 T = TypeVar("T")
 
@@ -15,16 +16,18 @@ PATIENCE = timedelta(hours=12)  # Ranks wait while the first downloads a benchma
 
 def join_ranks() -> tuple[int, int]:
     """This process's rank and the number of ranks. Under a launcher it takes its own GPU."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    launch = Launch.from_environment()
+    if launch.ranks == 1:
         return 0, 1
+    launch.export()
     if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
     if not dist.is_initialized():
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=PATIENCE
         )
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    return dist.get_rank(), dist.get_world_size()
+    return launch.rank, launch.ranks
 
 
 def gather_all(items: list[T]) -> list[T]:

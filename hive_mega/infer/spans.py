@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hive_mega.config import BackboneConfig
 from hive_mega.infer.cache import KVCache, PromptContext, StepContext
 from hive_mega.model.blocks import Blocks, PackedContext, rotation_at
-from hive_mega.model.config import BackboneConfig
 
 
 class Run(NamedTuple):

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hive_mega.config import BackboneConfig
 from hive_mega.kernels.attention import packed_attention
-from hive_mega.model.config import BackboneConfig
 
 
 class Context(Protocol):

@@ -22,10 +22,10 @@ from torch import Tensor
 from zarr.codecs import Crc32cCodec
 from zarr.storage import LocalStore, StorePath
 
+from hive_mega.config import ModelConfig, Settings
 from hive_mega.errors import UserError
-from hive_mega.model.config import ModelConfig
+from hive_mega.files import sync
 from hive_mega.model.weights import WHOLE, LazyTensor, Weights
-from hive_mega.settings import Settings
 
 FORMAT_VERSION = 1
 KINDS = ("weights", "exp_avg", "exp_avg_sq")
@@ -144,14 +144,6 @@ def write_index(folder: Path, record: Record, shapes: Mapping[str, tuple[int, ..
     (folder / MANIFEST).write_text(json.dumps({name: _seal(folder, name) for name in names}, indent=0))
     for path in (*folder.iterdir(), folder):
         sync(path)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _seal(folder: Path, name: str) -> int | str:

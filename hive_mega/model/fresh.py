@@ -6,11 +6,11 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from hive_mega.model.config import ModelConfig
+from hive_mega.config import ModelConfig
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.vision import VisionTower
 from hive_mega.model.weights import LazyTensor, Weights, truncated_normal
-from hive_mega.schedule.seeds import Stream, derive_seed
+from hive_mega.seeds import Stream, derive_seed
 
 
 def fresh_weights(config: ModelConfig, mean_depth: float, seed: int, device: torch.device) -> Weights:

@@ -7,13 +7,12 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from hive_mega.config import ModelConfig, cue_taps
 from hive_mega.model.blocks import Block, Blocks, Context, DenseContext, rotation_at
-from hive_mega.model.config import ModelConfig
 from hive_mega.model.pretrained import open_pretrained
 from hive_mega.model.vision import VisionTower
 from hive_mega.model.vocabulary import Vocabulary
 from hive_mega.model.weights import WHOLE, Weights, check_weights, truncated_normal
-from hive_mega.schedule.depths import cue_taps
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from hive_mega.config import BackboneConfig
 from hive_mega.errors import UserError
 from hive_mega.model.blocks import rotation_at
-from hive_mega.model.config import BackboneConfig
 from hive_mega.model.weights import LazyTensor, Weights
 
 MODEL_TYPE = "huginn_raven"

@@ -10,10 +10,10 @@ import huggingface_hub
 from huggingface_hub.errors import HFValidationError
 from pydantic import ValidationError
 
+from hive_mega.config import ModelConfig
 from hive_mega.errors import UserError
 from hive_mega.model import huginn
 from hive_mega.model.checkpoint import Checkpoint, find_checkpoint
-from hive_mega.model.config import ModelConfig
 from hive_mega.model.weights import Weights, open_safetensors
 
 EXPORT_TYPE = "hive"

@@ -6,8 +6,8 @@ import timm
 import torch
 from timm.layers import resample_abs_pos_embed
 
+from hive_mega.config import VisionConfig
 from hive_mega.errors import UserError
-from hive_mega.model.config import VisionConfig
 from hive_mega.model.pretrained import fetch, read_settings, read_tensors
 from hive_mega.model.vision import create_encoder
 from hive_mega.model.weights import WHOLE, LazyTensor, Weights, check_weights

@@ -6,8 +6,8 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from hive_mega.config import PATCHES_PER_TOKEN_SIDE, VisionConfig
 from hive_mega.errors import UserError
-from hive_mega.model.config import PATCHES_PER_TOKEN_SIDE, VisionConfig
 
 
 class Merger(nn.Module):

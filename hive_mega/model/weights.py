@@ -60,7 +60,5 @@ def truncated_normal(
 ) -> Tensor:
     """Normal, cut at 3 std. By the inverse distribution function, so a GPU never waits for the host."""
     mass = math.erf(3 / math.sqrt(2))
-    uniform = torch.empty(shape, device=device, dtype=torch.float32).uniform_(
-        -mass, mass, generator=generator
-    )
-    return uniform.erfinv_().mul_(std * math.sqrt(2))
+    values = torch.empty(shape, device=device, dtype=torch.float32)
+    return values.uniform_(-mass, mass, generator=generator).erfinv_().mul_(std * math.sqrt(2))

@@ -6,9 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hive_mega.config import TrainConfig
+from hive_mega.config import ModelConfig, TrainConfig
 from hive_mega.model.checkpoint import KINDS
-from hive_mega.model.config import ModelConfig
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.weights import Weights
 from hive_mega.parallel.shards import Shard, shard_of

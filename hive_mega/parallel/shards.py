@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hive_mega.config import BackboneConfig
 from hive_mega.kernels.fp8 import ALIGNMENT
-from hive_mega.model.config import BackboneConfig
 from hive_mega.model.weights import LazyTensor
 from hive_mega.schedule.placement import split_evenly
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from hive_mega.model.config import PATCHES_PER_TOKEN_SIDE, BackboneConfig, VisionConfig
+from hive_mega.config import PATCHES_PER_TOKEN_SIDE, BackboneConfig, VisionConfig
 from hive_mega.schedule.order import Lengths
 
 Count = TypeVar("Count", int, np.ndarray)

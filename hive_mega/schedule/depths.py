@@ -1,29 +1,24 @@
-"""How deep each sample loops, and which cue enters at which iteration."""
+"""How deep each sample loops."""
 
 from functools import cache
 
 import numpy as np
 
-from hive_mega.schedule.config import DepthConfig
-from hive_mega.schedule.seeds import Stream, derive_seed
+from hive_mega.config import Config
+from hive_mega.seeds import Stream, derive_seed
 
 
-def cue_taps(depth: int, taps: int) -> range:
-    """The tap of each first iteration. A loop too short for all of them spreads over them evenly."""
-    stride = max(1, taps // depth)
-    return range(0, min(depth, taps) * stride, stride)
-
-
-def draw_depths(config: DepthConfig, taps: int, count: int, seed: int, step: int) -> np.ndarray:
+def draw_depths(config: Config, step: int) -> np.ndarray:
     """A depth for each place in the batch. Alone, each has exactly the configured distribution."""
-    if config.fixed:
-        return np.full(count, config.fixed)
-    random = np.random.default_rng(derive_seed(seed, Stream.DEPTHS, step))
-    cumulative = depth_distribution(config.mean, config.sigma)
+    depth, count = config.depth, config.train.global_batch
+    if depth.fixed:
+        return np.full(count, depth.fixed)
+    random = np.random.default_rng(derive_seed(config.run.seed, Stream.DEPTHS, step))
+    cumulative = depth_distribution(depth.mean, depth.sigma)
     quantiles = (random.permutation(count) + random.random(count)) / count
-    if config.draw == "per_step":
+    if depth.draw == "per_step":
         # Only loops this short give a cue merger a gradient, so every step keeps its share of them.
-        deepest_shallow = min(config.grad_window + taps - 1, len(cumulative) - 1)
+        deepest_shallow = min(depth.grad_window + len(config.model.vision.taps) - 1, len(cumulative) - 1)
         shallow_share = cumulative[deepest_shallow]
         quantiles[quantiles >= shallow_share] = random.uniform(shallow_share, 1)
     return np.searchsorted(cumulative, quantiles, side="right")

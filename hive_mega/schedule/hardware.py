@@ -43,6 +43,7 @@ CPU_CORE = Hardware(
     latency_s=2e-4,
     hop_s=2e-4,
 )
+TYPICAL = {"cuda": H100, "cpu": CPU_CORE}
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """How ranks are arranged: tensor-parallel ranks are neighbours, then replicas, then pipeline stages."""
 
+import heapq
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
+from hive_mega.config import BackboneConfig
 from hive_mega.errors import UserError
-from hive_mega.model.config import BackboneConfig
 
 LITERAL_STAGES = 3
 
@@ -60,9 +61,7 @@ def choose_layout(ranks: int, tensor: int, stages: int, backbone: BackboneConfig
         reason = f"the core has only {backbone.core_blocks} blocks"
     else:
         reason = f"the number of ranks, {ranks}, is not a multiple of {tensor * stages}"
-    nearest = sorted(possible, key=lambda layout: abs(layout.tensor - tensor) + abs(layout.stages - stages))[
-        :3
-    ]
+    nearest = heapq.nsmallest(3, possible, lambda each: abs(each.tensor - tensor) + abs(each.stages - stages))
     advice = "; ".join(
         f"parallel.tensor={layout.tensor} parallel.pipeline={layout.stages}" for layout in nearest
     )

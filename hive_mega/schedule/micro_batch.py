@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from hive_mega.schedule.depths import cue_taps
+from hive_mega.config import cue_taps
 
 
 class Member(NamedTuple):

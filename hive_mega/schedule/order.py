@@ -32,7 +32,6 @@ class SampleOrder:
         weights: Sequence[float] | None = None,
     ) -> None:
         sizes = [int(sum(shards)) for shards in shard_sizes]
-        self.epoch_size = sum(sizes)
         self._quotas = sizes
         if weights:
             self._quotas = [max(1, round(WEIGHT_RESOLUTION * weight / sum(weights))) for weight in weights]
@@ -42,6 +41,10 @@ class SampleOrder:
             _ShuffledSet(np.asarray(shards), sum(sizes[:number]), self.windows[number], (seed, number))
             for number, shards in enumerate(shard_sizes)
         ]
+
+    def batch(self, step: int, size: int) -> np.ndarray:
+        """Steps count from 1."""
+        return self.ids((step - 1) * size, size)
 
     def ids(self, start: int, count: int) -> np.ndarray:
         ids = np.empty(count, np.int64)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import NamedTuple
 
-from hive_mega.model.config import BackboneConfig
+from hive_mega.config import BackboneConfig
 from hive_mega.schedule.cost import CostModel
 
 

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hive_mega.config import Config
 from hive_mega.schedule.balance import balance, pack
 from hive_mega.schedule.cost import CostModel
-from hive_mega.schedule.hardware import Speeds
+from hive_mega.schedule.hardware import Hardware, Speeds
+from hive_mega.schedule.layout import Layout
 from hive_mega.schedule.micro_batch import Member, MicroBatch
 from hive_mega.schedule.order import Lengths
-from hive_mega.schedule.placement import Placement
+from hive_mega.schedule.placement import Placement, literal_placement, ring_placement
 from hive_mega.schedule.segments import SegmentBuilder
 from hive_mega.schedule.timetable import Timetable, build_timetable
 
@@ -34,11 +36,14 @@ class StepPlan:
         return sum(member.supervised for member in self.members)
 
     @property
+    def loads(self) -> np.ndarray:
+        """FLOP of each replica."""
+        return np.array([self.costs[share].sum() for share in self.shares])
+
+    @property
     def balance(self) -> float:
         """The mean replica's cost over the dearest one's."""
-        return float(
-            self.costs.sum() / len(self.shares) / max(self.costs[share].sum() for share in self.shares)
-        )
+        return float(self.loads.mean() / self.loads.max())
 
 
 @dataclass(frozen=True)
@@ -98,3 +103,22 @@ class Planner:
             for slots in pack(deepest_first, sizes, self.micro_batch_tokens):
                 batches.append(self._micro_batch([step.members[slot] for slot in slots]))
         return batches
+
+
+def create_planner(config: Config, layout: Layout, hardware: Hardware) -> Planner:
+    model, depth, data = config.model, config.depth, config.data
+    cost = CostModel(
+        model.backbone,
+        model.vision,
+        depth.grad_window,
+        config.train.parts == "all",
+        config.train.recompute,
+        layout.tensor,
+    )
+    if config.parallel.placement == "literal":
+        placement = literal_placement(model.backbone)
+    else:
+        mean_depth = depth.fixed or depth.mean + 1
+        placement = ring_placement(cost, layout.stages, mean_depth, data.max_tokens // 2, data.max_tiles + 1)
+    speeds = Speeds(hardware, layout, row_bytes=model.backbone.width * config.element_bytes)
+    return Planner(cost, placement, speeds, layout.replicas, config.train.micro_batch_tokens)

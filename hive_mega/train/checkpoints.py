@@ -23,6 +23,7 @@ from torch import Tensor
 from hive_mega.config import Config
 from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
+from hive_mega.files import sync
 from hive_mega.model.checkpoint import (
     KINDS,
     Checkpoint,
@@ -30,7 +31,6 @@ from hive_mega.model.checkpoint import (
     Record,
     checkpoint_folder,
     list_checkpoints,
-    sync,
     write_array,
     write_index,
 )

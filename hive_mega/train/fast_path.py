@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hive_mega.config import Recompute
+from hive_mega.kernels.compiling import compile_in_place
 from hive_mega.kernels.fp8 import Fp8Products
 from hive_mega.kernels.linear import Products
 from hive_mega.model.hive import HiveModel
@@ -34,11 +35,8 @@ def accelerate(model: HiveModel, products: Products, recompute: Recompute, compi
             elif recompute == "full":
                 stack.set_submodule(name, Recomputed(block))
             if compiled:
-                stack.get_submodule(name).compile(dynamic=True)
-    if compiled and isinstance(
-        products, Fp8Products
-    ):  # Elsewhere they are bare products, with nothing to fuse.
-        model.adapter_state.compile(dynamic=True)
-        model.adapter_input.compile(dynamic=True)
-    # Past its limit torch.compile silently runs uncompiled; FP8 compiles one cast per weight shape.
-    torch._dynamo.config.recompile_limit = 32
+                compile_in_place(stack.get_submodule(name))
+    # In other precisions the adapter's halves are bare products, with nothing to fuse.
+    if compiled and isinstance(products, Fp8Products):
+        compile_in_place(model.adapter_state)
+        compile_in_place(model.adapter_input)

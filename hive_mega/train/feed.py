@@ -32,9 +32,8 @@ class Feed(Dataset):
         self.order = corpus.order(config.run.seed)
 
     def training_work(self, step: int) -> Work:
-        config, batch = self.config, self.config.train.global_batch
-        depths = draw_depths(config.depth, len(config.model.vision.taps), batch, config.run.seed, step)
-        return self.work(step, self.order.ids((step - 1) * batch, batch), depths, training=True)
+        ids = self.order.batch(step, self.config.train.global_batch)
+        return self.work(step, ids, draw_depths(self.config, step), training=True)
 
     def validation_work(self, depth: int) -> Iterator[Work]:
         """The same samples and initial states at every call and depth."""

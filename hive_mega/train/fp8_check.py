@@ -5,12 +5,13 @@ import copy
 import torch
 from torch import Tensor
 
+from hive_mega.config import BackboneConfig
 from hive_mega.errors import UserError
+from hive_mega.kernels.compiling import compile_in_place
 from hive_mega.kernels.fp8 import ALIGNMENT
 from hive_mega.kernels.linear import Products
 from hive_mega.kernels.main_grad import attach_main_grad
 from hive_mega.model.blocks import Block, PackedContext, rotation_at
-from hive_mega.model.config import BackboneConfig
 from hive_mega.model.resident import make_resident, prepared
 from hive_mega.schedule.placement import split_evenly
 
@@ -39,7 +40,7 @@ def check_fp8_kernels(
     fp8 = copy.deepcopy(plain)
     make_resident(fp8, products)
     if compiled:
-        fp8.compile(dynamic=True)
+        compile_in_place(fp8)
 
     def results(block: Block) -> dict[str, Tensor | None]:
         gradients = {name: attach_main_grad(parameter) for name, parameter in block.named_parameters()}

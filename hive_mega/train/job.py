@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from hive_mega.config import REQUIRED, Config, describe_differences, flatten
+from hive_mega.config import REQUIRED, Config, ModelConfig, describe_differences, flatten
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.sample import Encoding
 from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
 from hive_mega.model.checkpoint import list_checkpoints
-from hive_mega.model.config import ModelConfig
 from hive_mega.model.fresh import fresh_weights
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.pretrained import Pretrained, open_pretrained
@@ -46,10 +45,7 @@ class Job:
 
     @property
     def steps(self) -> int:
-        train = self.config.train
-        return train.steps or math.ceil(
-            self.corpus.order(self.config.run.seed).epoch_size / train.global_batch
-        )
+        return self.config.train.steps_on(len(self.corpus))
 
     def initial_weights(self, device: torch.device) -> Weights:
         config = self.config
@@ -87,7 +83,7 @@ def prepare_job(resolve: Resolve, ranks: int) -> Job:
     layout = choose_layout(
         ranks, parallel.tensor, parallel.pipeline, backbone, parallel.placement == "literal"
     )
-    if config.precision.startswith("fp8"):
+    if config.uses_fp8:
         check_fp8_shapes(backbone, layout.tensor)
     _check_data(config, corpus, valid, init)
     if config.run.wandb and not find_spec("wandb"):
@@ -127,14 +123,13 @@ def _dictated_settings(config: Config, init: Pretrained | None) -> dict[str, Any
 
 
 def _check_data(config: Config, corpus: Corpus, valid: Corpus | None, init: Pretrained | None) -> None:
-    vision, data, rows = config.model.vision, config.data, config.model.backbone.vocab_size or 0
-    encoding = Encoding(vision.tile_size, vision.tokens_per_tile, data.max_tiles, data.max_tokens)
-    corpus.check_fits(
-        Tokenizer.load(init.folder) if init and Tokenizer.is_in(init.folder) else None, encoding
-    )
+    encoding, rows = Encoding.of(config), config.model.backbone.vocab_rows
+    brought = Tokenizer.load(init.folder) if init and Tokenizer.is_in(init.folder) else None
+    corpus.check_fits(brought, encoding)
     if valid:
         valid.check_fits(corpus.tokenizer, encoding)
     if corpus.tokenizer.vocab_size > rows:
         raise UserError(
-            f"the tokenizer of {data.train} has {corpus.tokenizer.vocab_size} tokens, the model only {rows}"
+            f"the tokenizer of {config.data.train} has {corpus.tokenizer.vocab_size} tokens, "
+            f"the model only {rows}"
         )

@@ -41,9 +41,8 @@ def started(job: Job, launch: Launch, watchdog: Watchdog) -> Iterator[Topology]:
         with topology.together():
             if topology.is_main:
                 claim.enter_context(job.run.claimed())
-                job.run.check_continues(
-                    job.config, job.corpus.fingerprint
-                )  # Another job may have come first.
+                # Again, since another job may have come first.
+                job.run.check_continues(job.config, job.corpus.fingerprint)
         try:
             yield topology
         except torch.OutOfMemoryError:

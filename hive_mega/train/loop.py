@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
-from hive_mega.config import TrainConfig
 from hive_mega.errors import UserError
 from hive_mega.parallel.topology import Topology
-from hive_mega.schedule.hardware import CPU_CORE, H100
+from hive_mega.schedule.hardware import TYPICAL
+from hive_mega.schedule.plan import create_planner
 from hive_mega.train.checkpoints import Checkpoints
 from hive_mega.train.feed import Feed, Prefetcher, Work
 from hive_mega.train.job import Job
-from hive_mega.train.monitor import Monitor, peak_memory_gib
-from hive_mega.train.planning import create_planner
+from hive_mega.train.metrics import plan_metrics, speed_metrics
+from hive_mega.train.monitor import Monitor
+from hive_mega.train.progress import Progress
 from hive_mega.train.signals import stop_requested
-from hive_mega.train.trainer import Trainer
+from hive_mega.train.trainer import Trainer, learning_rate
 from hive_mega.train.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -30,9 +31,7 @@ class Training:
 
     def __init__(self, job: Job, topology: Topology) -> None:
         self.job, self.config, self.topology, self.steps = job, job.config, topology, job.steps
-        self.planner = create_planner(
-            job.config, job.layout, H100 if topology.device.type == "cuda" else CPU_CORE
-        )
+        self.planner = create_planner(job.config, job.layout, TYPICAL[topology.device.type])
         self.feed = Feed(job.corpus, self.planner, topology.place.replica, job.config)
         self.prefetcher = Prefetcher(self.feed, topology.device)
         self.trainer = Trainer(job.config, job.model, self.planner.placement, topology)
@@ -42,26 +41,27 @@ class Training:
             self.trainer.sharded.load({"weights": job.initial_weights(topology.device)})
 
     def run(self, watchdog: Watchdog) -> None:
-        config, step, skips = self.config, self.done, 0
-        [stopping] = self.topology.any(stop_requested())
+        progress = Progress(self.done, self.steps, self.config.train.max_skips)
+        [progress.asked_to_stop] = self.topology.any(stop_requested())
         self._introduce()
         works = self.prefetcher.stream(range(self.done + 1, self.steps + 1))
         with self._monitored() as record, closing(self.checkpoints):
-            while step < self.steps and not stopping:
-                step += 1
+            while not progress.is_over:
+                step = progress.step + 1
                 watchdog.begin(f"step {step}")
                 with self._profiled(step):
                     metrics = self.step(works)
-                if step % config.valid.every == 0 or step == self.steps:
+                if step % self.config.valid.every == 0 or step == self.steps:
                     metrics |= self.validate(watchdog)
                 record(metrics)
-                skips = skips + 1 if "skipped_samples" in metrics else 0
+                progress.advance(skipped="skipped_samples" in metrics)
 
                 watchdog.begin(f"the end of step {step}")
-                overdue, stopping = self.topology.any(self.checkpoints.is_overdue(), stop_requested())
-                stopping |= skips == config.train.max_skips
-                self._save_if_due(step, skips, overdue, stopping)
-        self._conclude(step, skips)
+                overdue, progress.asked_to_stop = self.topology.any(
+                    self.checkpoints.is_overdue(), stop_requested()
+                )
+                self._save_if_due(progress, overdue)
+        self._conclude(progress)
 
     def step(self, works: Iterator[Work]) -> dict[str, Any]:
         start, stopwatch = time.perf_counter(), self.trainer.stopwatch
@@ -69,26 +69,12 @@ class Training:
             work = next(works)
         lr = learning_rate(self.config.train, work.step, self.steps)
         loss, gradient_norm = self.trainer.step(work, lr)
-        seconds, plan = time.perf_counter() - start, work.plan
-        metrics = {
-            "step": work.step,
-            "loss": loss,
-            "grad_norm": gradient_norm,
-            "lr": lr,
-            "tokens": plan.tokens,
-            "supervised_tokens": plan.supervised,
-            "tokens_per_s": plan.tokens / seconds,
-            "tflops_per_rank": plan.costs.sum().item() / 1e12 / seconds / self.topology.launch.ranks,
-            "memory_gib": peak_memory_gib(self.topology.device),
-            "step_seconds": seconds,
-            "seconds": stopwatch.take(),
-            "mean_depth": sum(member.depth for member in plan.members) / len(plan.members),
-            "balance": plan.balance,
-            "merger_samples": dict(enumerate(self.planner.merger_samples(plan), 1)),
-        }
+        metrics: dict[str, Any] = {"step": work.step, "loss": loss, "grad_norm": gradient_norm, "lr": lr}
+        metrics |= speed_metrics(work.plan, time.perf_counter() - start, stopwatch)
+        metrics |= plan_metrics(work.plan, self.planner)
         if not math.isfinite(gradient_norm):
             log.warning("step %d was skipped: its loss or gradient is not finite", work.step)
-            metrics["skipped_samples"] = [member.sample_id for member in plan.members]
+            metrics["skipped_samples"] = [member.sample_id for member in work.plan.members]
         return metrics
 
     def validate(self, watchdog: Watchdog) -> dict[str, Any]:
@@ -101,28 +87,22 @@ class Training:
             losses[depth], accuracies[depth] = self.trainer.validate(feed.validation_work(depth))
         return {"valid_loss": losses, "valid_accuracy": accuracies}
 
-    def _save_if_due(self, step: int, skips: int, overdue: bool, stopping: bool) -> None:
+    def _save_if_due(self, progress: Progress, overdue: bool) -> None:
         self.checkpoints.raise_if_failed()
-        every, final = self.config.checkpoint.every, self._finishes(step, skips)
-        if not every or not (final or stopping or overdue or step % every == 0):
-            return
-        # Skipped steps changed nothing, so a resumed run tries them again, and counts them again.
-        reached = step if final else step - skips
-        if reached > self.checkpoints.saved_step:
-            self.checkpoints.save(reached, final, background=not (final or stopping))
+        every = self.config.checkpoint.every
+        is_due = every and (progress.is_over or overdue or progress.step % every == 0)
+        if is_due and progress.step_to_save > self.checkpoints.saved_step:
+            self.checkpoints.save(progress.step_to_save, progress.finished, background=not progress.is_over)
 
-    def _finishes(self, step: int, skips: int) -> bool:
-        return step == self.steps and skips < self.config.train.max_skips
-
-    def _conclude(self, step: int, skips: int) -> None:
-        run, saved = self.job.run, self.checkpoints.saved_step
-        if self._finishes(step, skips):
+    def _conclude(self, progress: Progress) -> None:
+        run, step, saved = self.job.run, progress.step, self.checkpoints.saved_step
+        if progress.finished:
             if self.topology.is_main:
                 run.finish(step)
             log.info("finished: %s", run.path)
-        elif skips == self.config.train.max_skips:
+        elif progress.gave_up:
             raise UserError(
-                f"steps {step - skips + 1} to {step} were not finite, and changed no weight; "
+                f"steps {progress.step_to_save + 1} to {step} were not finite, and changed no weight; "
                 f"{run.metrics} lists their samples"
             )
         else:
@@ -161,11 +141,3 @@ class Training:
             self.config.precision,
             f"resuming after step {self.done}" if self.done else f"{self.steps} steps",
         )
-
-
-def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
-    """Linear warm-up, then a cosine that would reach zero one step after the last."""
-    warmup = math.ceil(config.warmup * steps)
-    if step <= warmup:
-        return config.lr * step / warmup
-    return config.lr * (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import resource
 import shutil
 import sys
 from collections import deque
@@ -10,7 +9,6 @@ from collections.abc import Mapping
 from statistics import median
 from typing import Any
 
-import torch
 from tqdm import tqdm
 
 from hive_mega.config import Config, flatten
@@ -82,9 +80,3 @@ def _finite(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _finite(inner) for key, inner in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def peak_memory_gib(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

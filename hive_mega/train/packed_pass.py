@@ -45,11 +45,8 @@ class PackedPass:
                     for x, value in zip(inputs, segment.inputs, strict=True)
                 ]
             case "core":
-                return [
-                    self._core(
-                        segment, {value.name: x for value, x in zip(segment.inputs, inputs, strict=True)}
-                    )
-                ]
+                named = {value.name: x for value, x in zip(segment.inputs, inputs, strict=True)}
+                return [self._core(segment, named)]
             case "coda":
                 return [self._coda(segment.blocks, *inputs)]
 
@@ -115,9 +112,9 @@ class PackedPass:
         x = model.final_norm(state) if blocks.start == 0 else state
         for index in blocks:
             x = model.coda[index](x, context)
-        return (
-            self._loss(model.final_norm(x[self.tensors.scored_rows])) if blocks.stop == len(model.coda) else x
-        )
+        if blocks.stop < len(model.coda):
+            return x
+        return self._loss(model.final_norm(x[self.tensors.scored_rows]))
 
     def _loss(self, hidden: Tensor) -> Tensor:
         tensors, vocabulary = self.tensors, self.model.vocabulary

@@ -20,7 +20,7 @@ from hive_mega.model.checkpoint import checkpoint_folder
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.resident import storage_dtype
 from hive_mega.parallel.topology import Topology
-from hive_mega.schedule.seeds import Stream, derive_seed
+from hive_mega.seeds import Stream, derive_seed
 from hive_mega.train.job import Job, Resolve, prepare_job
 from hive_mega.train.launch import started
 from hive_mega.train.loop import Training

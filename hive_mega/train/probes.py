@@ -9,9 +9,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from hive_mega.kernels.matrix_rate import matrix_flop_per_s
 from hive_mega.parallel.topology import Topology
 
-MATRIX_SIDE = {"cuda": 8192, "cpu": 512}
 MESSAGE_BYTES = {"cuda": 2**30, "cpu": 2**23}
 REPEATS = 5
 
@@ -29,10 +29,8 @@ def probe_device(topology: Topology, dtype: torch.dtype) -> DeviceReport:
         name, free = torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)[0]
     else:
         name, free = "CPU", psutil.virtual_memory().available
-    side = MATRIX_SIDE[device.type]
-    matrix = torch.randn(side, side, device=device, dtype=dtype)
-    seconds = _best_seconds(lambda: matrix @ matrix.T, topology)
-    return DeviceReport(socket.gethostname(), name, free / 2**30, 2 * side**3 / seconds / 1e12)
+    tflops = matrix_flop_per_s(device, dtype, seconds=0.5) / 1e12
+    return DeviceReport(socket.gethostname(), name, free / 2**30, tflops)
 
 
 def probe_collectives(topology: Topology) -> dict[str, float]:

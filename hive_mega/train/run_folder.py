@@ -10,11 +10,10 @@ from typing import Any
 
 import yaml
 
-from hive_mega.config import Config, describe_differences, flatten
-from hive_mega.data.files import locked
+from hive_mega.config import Config, Settings, describe_differences, flatten
 from hive_mega.errors import UserError
-from hive_mega.model.checkpoint import list_checkpoints, sync
-from hive_mega.settings import Settings
+from hive_mega.files import locked, sync, write_atomically
+from hive_mega.model.checkpoint import list_checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -96,9 +95,10 @@ class RunFolder:
             if changes := describe_differences(self._saved_settings(), _as_saved(config)):
                 log.info("continuing with other settings; so far, %s", changes)
         else:
-            replace_file(self._state, RunState(id=uuid.uuid4().hex, data=data).model_dump_json())
+            state = RunState(id=uuid.uuid4().hex, data=data)
+            write_atomically(self._state, state.model_dump_json(), durable=True)
         self._finished.unlink(missing_ok=True)
-        replace_file(self._settings, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
+        write_atomically(self._settings, config.as_yaml(), durable=True)
         with self.metrics.open("a+b") as file:  # Steps past the checkpoint are about to be taken again.
             file.seek(0)
             file.truncate(sum(len(line) for line in file.readlines()[:done] if line.endswith(b"\n")))
@@ -112,7 +112,7 @@ class RunFolder:
             sync(self.metrics)
 
     def finish(self, steps: int) -> None:
-        replace_file(self._finished, f"{steps}\n")
+        write_atomically(self._finished, f"{steps}\n", durable=True)
 
     def _took_a_step(self) -> bool:
         return bool(list_checkpoints(self.path) or (self.metrics.exists() and self.metrics.stat().st_size))
@@ -126,11 +126,3 @@ class RunFolder:
 
 def _as_saved(config: Config) -> dict[str, Any]:
     return flatten(config.model_dump(mode="json"))
-
-
-def replace_file(path: Path, text: str) -> None:
-    """All of the new text or all of the old, whenever the process dies."""
-    staged = path.with_name(f"{path.name}.partial")
-    staged.write_text(text, encoding="utf-8")
-    sync(staged)
-    staged.replace(path)

@@ -1,48 +1,26 @@
 """One optimizer step, and one validation, on this rank."""
 
-import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+import math
+from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.profiler import record_function
 
-from hive_mega.config import Config
-from hive_mega.model.config import ModelConfig
+from hive_mega.config import Config, ModelConfig, TrainConfig
 from hive_mega.model.resident import choose_products, prepared, storage_dtype
 from hive_mega.parallel.executor import Executor
 from hive_mega.parallel.sharded_model import ShardedModel
 from hive_mega.parallel.topology import Topology
 from hive_mega.schedule.placement import Placement
-from hive_mega.schedule.seeds import Stream, derive_seed
+from hive_mega.seeds import Stream, derive_seed
 from hive_mega.train.fast_path import accelerate
 from hive_mega.train.feed import Work
 from hive_mega.train.fp8_check import check_fp8_kernels
+from hive_mega.train.metrics import Stopwatch
 from hive_mega.train.packed_pass import PackedPass
-
-
-class Stopwatch:
-    """Splits a step's time into named phases, which a profiler trace shows too."""
-
-    def __init__(self, topology: Topology) -> None:
-        self.topology = topology
-        self.seconds: dict[str, float] = defaultdict(float)
-
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        with record_function(name):
-            yield
-            self.topology.synchronize()
-        self.seconds[name] += time.perf_counter() - start
-
-    def take(self) -> dict[str, float]:
-        seconds, self.seconds = self.seconds, defaultdict(float)
-        return dict(seconds)
 
 
 class Trainer:
@@ -51,7 +29,7 @@ class Trainer:
         self.dtype = storage_dtype(config.precision)
         with topology.together():
             products = choose_products(config.precision, topology.device, config.compile)
-            if config.precision.startswith("fp8"):
+            if config.uses_fp8:
                 check_fp8_kernels(model.backbone, products, topology.device, config.compile)
         self.sharded = ShardedModel(model, config.train, placement, topology, self.dtype)
         accelerate(self.sharded.model, products, config.train.recompute, config.compile)
@@ -118,3 +96,11 @@ class Trainer:
 
     def _no_scores(self) -> Tensor:
         return torch.zeros(2, dtype=torch.float64, device=self.topology.device)
+
+
+def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
+    """Linear warm-up, then a cosine that would reach zero one step after the last."""
+    warmup = math.ceil(config.warmup * steps)
+    if step <= warmup:
+        return config.lr * step / warmup
+    return config.lr * (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2

@@ -8,10 +8,9 @@ import pytest
 import torch
 import zarr
 
-from hive_mega.config import load_config
+from hive_mega.config import ModelConfig, load_config
 from hive_mega.model import checkpoint
 from hive_mega.model.checkpoint import KINDS, Checkpoint, DamagedCheckpoint, checkpoint_folder
-from hive_mega.model.config import ModelConfig
 from hive_mega.model.hive import HiveModel
 from hive_mega.train import checkpoints
 from hive_mega.train.host_memory import available_memory

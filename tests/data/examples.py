@@ -6,7 +6,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from hive_mega.data.config import DataConfig
+from hive_mega.config import DataConfig
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.sample import Encoding
 

@@ -10,7 +10,7 @@ def test_each_epoch_has_every_sample_once_however_it_is_read(seed):
     sets = [random.integers(1, 30, random.integers(1, 9)).tolist() for _ in range(random.integers(1, 4))]
     window = int(random.integers(1, 200))
     order = SampleOrder(sets, seed, window)
-    size = order.epoch_size
+    size = sum(map(sum, sets))
     stream = order.ids(0, 3 * size)
     for epoch in stream.reshape(3, size):
         assert sorted(epoch) == list(range(sum(map(sum, sets))))

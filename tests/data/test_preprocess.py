@@ -13,11 +13,11 @@ from PIL import Image
 
 from hive_mega.cli import main
 from hive_mega.data import pieces
-from hive_mega.data.files import locked
 from hive_mega.data.pieces import Task
 from hive_mega.data.pool import parallel_map
 from hive_mega.data.preprocess import Job, Options, preprocess
 from hive_mega.errors import UserError
+from hive_mega.files import locked
 from tests.data.examples import (
     ENCODING,
     answer,

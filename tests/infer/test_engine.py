@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from hive_mega import Decoding, Generator, HiveModel
+from hive_mega.config import BackboneConfig
 from hive_mega.data.sample import Sample
 from hive_mega.errors import UserError
 from hive_mega.infer.batch import Batch, norm_diff
 from hive_mega.infer.cache import bytes_per_token
 from hive_mega.infer.engine import Engine
 from hive_mega.infer.sampling import pick_tokens
-from hive_mega.model.config import BackboneConfig
 from tests.support.plain_hive import PlainHive
 from tests.support.world import read_arrays
 from tests.test_huginn_parity import EXPECTED, FOLDER

@@ -6,7 +6,7 @@ import torch
 
 from hive_mega.model.weights import truncated_normal
 from hive_mega.schedule.depths import draw_depths
-from hive_mega.schedule.seeds import Stream, derive_seed
+from hive_mega.seeds import Stream, derive_seed
 from tests.support.plain_hive import PlainHive
 from tests.support.world import read_arrays
 
@@ -49,7 +49,7 @@ def train_plainly(world, config):
     history = []
     for step in range(1, train.steps + 1):
         ids = corpus.order(config.run.seed).ids((step - 1) * train.global_batch, train.global_batch)
-        depths = draw_depths(config.depth, 4, train.global_batch, config.run.seed, step)
+        depths = draw_depths(config, step)
         for weight in trained.values():
             weight.grad = torch.zeros_like(weight)
         loss = mean_loss(model, [corpus[index] for index in ids], depths, config.run.seed, step)

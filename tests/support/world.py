@@ -9,12 +9,11 @@ import torch
 from PIL import Image
 
 from hive_mega import cli
-from hive_mega.config import load_config
+from hive_mega.config import ModelConfig, load_config
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.preprocess import preprocess
 from hive_mega.data.sample import Encoding
 from hive_mega.model.checkpoint import Checkpoint, Record, find_checkpoint, write_array, write_index
-from hive_mega.model.config import ModelConfig
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.weights import WHOLE
 from tests.support.ranks import run_ranks
@@ -86,9 +85,8 @@ class World:
     @classmethod
     def create(cls, folder):
         world, config = cls(folder), load_config("tiny", 3, None, as_overrides(SETTINGS))
-        vision, data = config.model.vision, config.data
-        encoding = Encoding(vision.tile_size, vision.tokens_per_tile, data.max_tiles, data.max_tokens)
-        preprocess([write_conversations(folder)], world.data, encoding, workers=1)
+        data = config.data
+        preprocess([write_conversations(folder)], world.data, Encoding.of(config), workers=1)
         weights = random_weights(world.model)
         for name, tensor in weights.items():
             write_array(world.init, f"weights/{name}", tensor.numpy())

@@ -146,9 +146,9 @@ def _start(job: Job, baseline: Baseline, topology: Topology) -> Any:
 def _micro_batches(job: Job, steps: range, size: int) -> list[tuple[np.ndarray, int]]:
     """The ids of all ranks' samples, with their one depth."""
     config, batch = job.config, job.config.train.global_batch
-    ids = job.corpus.order(config.run.seed).ids((steps.start - 1) * batch, len(steps) * batch)
-    taps = len(config.model.vision.taps)
-    depths = np.concatenate([draw_depths(config.depth, taps, batch, config.run.seed, step) for step in steps])
+    order = job.corpus.order(config.run.seed)
+    ids = np.concatenate([order.batch(step, batch) for step in steps])
+    depths = np.concatenate([draw_depths(config, step) for step in steps])
     tokens = job.corpus.lengths(ids).tokens
     micro_batches, owed = [], 0
     for group in np.argsort(-tokens, kind="stable").reshape(-1, size):

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from benchmarks.ranks import run_on_ranks
 from benchmarks.timing import synchronized_clock
 from benchmarks.workload import Workload, create_workload
-from hive_mega.model.checkpoint import list_checkpoints, sync
+from hive_mega.files import sync
+from hive_mega.model.checkpoint import list_checkpoints
 from hive_mega.model.hive import HiveModel
 from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.topology import Topology, connect

@@ -54,10 +54,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _train(workload: Workload, topology: Topology) -> tuple[dict[str, Tensor], list[float]]:
     training = Training(prepare_job(workload.config, 1), topology)
-    sharded, works = (
-        training.trainer.sharded,
-        training.prefetcher.stream(range(1, workload.steps + 1)),
-    )
+    sharded = training.trainer.sharded
+    works = training.prefetcher.stream(range(1, workload.steps + 1))
     losses = [training.step(works)["loss"]]
     # After one step, Adam's first moment is a multiple of the gradient.
     matrices = [name for name in sharded.trained if len(sharded.shapes[name]) == 2]

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 from benchmarks.preprocess import PAPER_ENCODINGS, add_input_arguments, make_input
-from hive_mega.data.config import DataConfig
+from hive_mega.config import DataConfig
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.layout import LENGTHS, MANIFEST, FileEntry, Manifest, digest
 from hive_mega.data.preprocess import preprocess

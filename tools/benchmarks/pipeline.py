@@ -15,13 +15,13 @@ from benchmarks.ranks import run_on_ranks
 from benchmarks.timing import time_training
 from benchmarks.workload import Workload, add_workload_arguments, create_workload, draw_lengths
 from hive_mega.config import load_config
+from hive_mega.predict.predictor import Prediction, Predictor
 from hive_mega.schedule.depths import draw_depths
 from hive_mega.schedule.hardware import CPU_CORE, H100
 from hive_mega.schedule.layout import Layout
 from hive_mega.schedule.order import Lengths
+from hive_mega.schedule.plan import create_planner
 from hive_mega.train.job import prepare_job
-from hive_mega.train.planning import create_planner
-from hive_mega.train.prediction import Prediction, Predictor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,7 @@ def _predict_ring(workload: Workload, alone: dict[str, Any]) -> float:
     rate = alone["compute_tflops"] * 1e12
     hardware = replace(H100 if torch.cuda.is_available() else CPU_CORE, flop_per_s=rate)
     order, batch = job.corpus.order(job.config.run.seed), job.config.train.global_batch
-    batches = [job.corpus.lengths(order.ids(step * batch, batch)) for step in range(1, workload.steps + 1)]
+    batches = [job.corpus.lengths(order.batch(step, batch)) for step in range(2, workload.steps + 2)]
     prediction = Predictor(job.config, Layout(stages=2), hardware).predict(batches, first_step=2)
     return prediction.tokens / prediction.seconds
 
@@ -63,12 +63,12 @@ def _predict_ring(workload: Workload, alone: dict[str, Any]) -> float:
 def _time_planning() -> dict[str, float]:
     """What each of 64 ranks spends on planning a step of the paper's recipe."""
     config = load_config("paper", 3)
-    batch, taps = config.train.global_batch, len(config.model.vision.taps)
+    batch = config.train.global_batch
     planner, lengths = create_planner(config, Layout(64), H100), draw_lengths(config, batch)
     seconds, balances = [], []
     for step in range(1, 101):
         start = time.perf_counter()
-        plan = planner.plan_step(np.arange(batch), lengths, draw_depths(config.depth, taps, batch, 0, step))
+        plan = planner.plan_step(np.arange(batch), lengths, draw_depths(config, step))
         planner.plan_replica(plan, 0)
         seconds.append(time.perf_counter() - start)
         balances.append(plan.balance)
@@ -79,7 +79,7 @@ def _simulate_paper(steps: int) -> dict[str, Any]:
     """Stage 3 in bf16 on H100s with 400 Gb/s links."""
 
     def simulate(gpus: int, batch: int, stages: int, *overrides: str) -> Prediction:
-        config = load_config("paper", 3, None, overrides)
+        config = load_config("paper", 3, None, [f"train.global_batch={batch}", *overrides])
         columns = np.array(draw_lengths(config, steps * batch)).reshape(3, steps, batch)
         batches = [Lengths(*columns[:, step]) for step in range(steps)]
         return Predictor(config, Layout(gpus // stages, 1, stages), H100).predict(batches, replicas=4)

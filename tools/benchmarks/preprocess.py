@@ -20,6 +20,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
+from hive_mega.config import STAGES, load_config
 from hive_mega.data.chat import ChatTemplate
 from hive_mega.data.preprocess import preprocess
 from hive_mega.data.records import ImageFolder, parse_record
@@ -28,11 +29,7 @@ from hive_mega.data.tiling import choose_grid
 from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
 
-PAPER_ENCODINGS = {
-    1: Encoding(448, 256, 4, 1536),
-    2: Encoding(448, 256, 2, 2048),
-    3: Encoding(448, 256, 2, 2048),
-}
+PAPER_ENCODINGS = {stage: Encoding.of(load_config("paper", stage)) for stage in STAGES}
 PHOTO_SIZES = ((640, 480), (640, 427), (480, 640), (500, 375), (1024, 768), (640, 360))
 WORDS = "a the red small dog table person stands beside holds two green street window under bright".split()  # noqa: SIM905
 

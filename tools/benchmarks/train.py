@@ -88,4 +88,4 @@ def _best(name: str, workload: Workload, ranks: int, row_counts: list[int]) -> d
 def _matrix_tflops() -> float:
     launch = Launch.from_environment()
     with connect(launch, Layout(launch.ranks)) as topology:  # All ranks at once, as in training.
-        return matrix_flop_per_s(topology.device) / 1e12
+        return matrix_flop_per_s(topology.device, torch.bfloat16, seconds=4) / 1e12

@@ -21,9 +21,7 @@ from hive_mega.schedule.order import Lengths
 PHOTO_SIZES = ((640, 480), (480, 640), (640, 427), (640, 360), (427, 640), (512, 512))
 WORDS = ("a", "the", "red", "chart", "shows", "two", "people", "near", "table", "with", "left", "of")
 TEMPLATE_TOKENS = 20
-MEDIAN_TEXT_SHARE = (
-    1 / 5
-)  # Of data.max_tokens. With its tiles, a paper-size sample then has about 1000 tokens.
+MEDIAN_TEXT_SHARE = 1 / 5  # Of data.max_tokens. With its tiles, a paper-size sample has about 1000 tokens.
 
 SIZES: dict[str, dict[str, Any]] = {
     "paper": {"train.global_batch": 16},
@@ -99,12 +97,10 @@ def create_workload(arguments: argparse.Namespace, folder: Path) -> Workload:
     overrides = (*(f"{key}={value}" for key, value in settings.items()), *arguments.overrides)
     workload = Workload(arguments.stage, arguments.steps, overrides)
     config = workload.config()
-    vision, data = config.model.vision, config.data
     inputs = arguments.input or [
         _write_conversations(folder, config, config.train.global_batch * (arguments.steps + 1))
     ]
-    encoding = Encoding(vision.tile_size, vision.tokens_per_tile, data.max_tiles, data.max_tokens)
-    preprocess(inputs, folder / "data", encoding, tokenizer=arguments.tokenizer)
+    preprocess(inputs, folder / "data", Encoding.of(config), tokenizer=arguments.tokenizer)
     return workload
 
 

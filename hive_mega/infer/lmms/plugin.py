@@ -7,12 +7,13 @@ from typing import Any
 
 from lmms_eval.api.instance import GenerationResult, Instance
 from lmms_eval.api.model import lmms
+from more_itertools import chunked
 from tqdm import tqdm
 
 from hive_mega.config import Precision
 from hive_mega.data.sample import Sample
 from hive_mega.errors import UserError
-from hive_mega.infer.batching import windows
+from hive_mega.infer.batching import WINDOW
 from hive_mega.infer.decoding import Decoding
 from hive_mega.infer.generator import Generator
 from hive_mega.infer.ranks import join_ranks
@@ -130,6 +131,6 @@ class Hive(lmms):
         with tqdm(
             total=len(requests), unit="question", leave=False, disable=hidden, file=sys.__stderr__
         ) as bar:
-            for window in windows(requests):
+            for window in chunked(requests, WINDOW):
                 yield window
                 bar.update(len(window))

@@ -89,9 +89,8 @@ class Tasks:
 
                 logger.remove()
                 logger.add(self._log, level="INFO")
-                logger.add(
-                    terminal, level="ERROR", format="lmms-eval: {message}"
-                )  # Such as a judge that fails.
+                # Errors, such as a judge that fails, reach the terminal too.
+                logger.add(terminal, level="ERROR", format="lmms-eval: {message}")
                 yield
             except UserError:
                 raise

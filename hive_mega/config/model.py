@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from hive_mega.settings import Settings
+from hive_mega.config.base import Settings
 
 PATCHES_PER_TOKEN_SIDE = 2
 
@@ -78,6 +78,12 @@ class VisionConfig(Settings):
         if any(tap > self.blocks for tap in self.taps):
             raise ValueError(f"taps {list(self.taps)} go past the encoder's {self.blocks} blocks")
         return self
+
+
+def cue_taps(depth: int, taps: int) -> range:
+    """The tap of each first iteration. A loop too short for all of them spreads over them evenly."""
+    stride = max(1, taps // depth)
+    return range(0, min(depth, taps) * stride, stride)
 
 
 class ModelConfig(Settings):

@@ -2,7 +2,7 @@
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from hive_mega.settings import Settings
+from hive_mega.config.base import Settings
 
 
 class DataConfig(Settings):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from hive_mega.settings import Settings
+from hive_mega.config.base import Settings
 
 
 class DepthConfig(Settings):

@@ -6,23 +6,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hive_mega.config import Config
-from hive_mega.model.config import ModelConfig
+from hive_mega.config import Config, ModelConfig
 from hive_mega.model.hive import HiveModel
 from hive_mega.parallel.shards import shard_of
 from hive_mega.schedule.depths import draw_depths
 from hive_mega.schedule.hardware import Hardware
 from hive_mega.schedule.layout import Layout
 from hive_mega.schedule.order import Lengths
+from hive_mega.schedule.plan import create_planner
 from hive_mega.schedule.timetable import Compute, Operation, Timetable
-from hive_mega.train.planning import create_planner
 
 UPDATE_BYTES = 80  # Memory traffic per trained element: copies of its gradient, the norm, clipping and AdamW.
 PREPARE_BYTES = 16  # Per element of a shard: clearing its gradient, and preparing its operands.
 HOST_BYTES_PER_S = 40e9  # What an offloaded update gets.
-WORKSPACE_BYTES = (
-    4 * 2**30
-)  # The CUDA context, NCCL's buffers, the head's logits and one block's temporaries.
+WORKSPACE_BYTES = 4 * 2**30  # The CUDA context, NCCL's buffers, logits and one block's temporaries.
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Predictor:
     def __init__(self, config: Config, layout: Layout, hardware: Hardware) -> None:
         self.config, self.layout, self.hardware = config, layout, hardware
         self.planner = create_planner(config, layout, hardware)
-        self.element_bytes = 4 if config.precision == "fp32" else 2
+        self.element_bytes = config.element_bytes
         backbone, stages = config.model.backbone, range(layout.stages)
         model = HiveModel.on_meta(ModelConfig(backbone=backbone, vision=config.model.vision))
         # Each stage's parameters on its last tensor-parallel rank, whose shards are the largest.
@@ -59,19 +56,13 @@ class Predictor:
         timetables = []
         overheads = [(self._update_seconds(stage), self._collective_seconds(stage)) for stage in stages]
         for step, lengths in enumerate(batches, first_step):
-            count = len(lengths.tokens)
-            depths = draw_depths(config.depth, len(config.model.vision.taps), count, config.run.seed, step)
-            plan = self.planner.plan_step(np.arange(count), lengths, depths)
-            dearest = np.argsort([-plan.costs[share].sum() for share in plan.shares])[:replicas]
+            plan = self.planner.plan_step(np.arange(len(lengths.tokens)), lengths, draw_depths(config, step))
+            dearest = np.argsort(-plan.loads)[:replicas]
             simulated = [self.planner.plan_replica(plan, replica).timetable for replica in dearest]
             timetables.append(simulated[0])
             seconds += max(each.seconds for each in simulated) + max(map(sum, overheads))
             computing = np.mean([each.busy_seconds(stage) for each in simulated for stage in stages])
-            share_of_mean = (
-                plan.costs.sum()
-                / len(plan.shares)
-                / np.mean([plan.costs[plan.shares[r]].sum() for r in dearest])
-            )
+            share_of_mean = plan.loads.mean() / plan.loads[dearest].mean()
             busy += computing * share_of_mean + np.mean([update for update, _ in overheads])
             flop += plan.costs.sum()
             peaks = (
@@ -84,19 +75,13 @@ class Predictor:
     def _elements(self, stage: int) -> tuple[int, int]:
         """All, and the trained ones."""
         sizes = {name: math.prod(shape) for name, shape in self.shapes[stage].items()}
-        return sum(sizes.values()), sum(
-            size for name, size in sizes.items() if self.config.train.trains(name)
-        )
+        return sum(sizes.values()), sum(sizes[name] for name in filter(self.config.train.trains, sizes))
 
     def _update_seconds(self, stage: int) -> float:
         elements, trained = self._elements(stage)
         bandwidth = self.hardware.memory_bytes_per_s
-        update = (
-            UPDATE_BYTES
-            * trained
-            / self.layout.replicas
-            / (HOST_BYTES_PER_S if self.config.train.offload else bandwidth)
-        )
+        update_bandwidth = HOST_BYTES_PER_S if self.config.train.offload else bandwidth
+        update = UPDATE_BYTES * trained / self.layout.replicas / update_bandwidth
         return update + PREPARE_BYTES * elements / bandwidth
 
     def _collective_seconds(self, stage: int) -> float:
@@ -113,7 +98,7 @@ class Predictor:
 
     def _memory_bytes(self, stage: int, program: list[Operation]) -> float:
         (elements, trained), replicas = self._elements(stage), self.layout.replicas
-        fp8_copies = 2 * self.config.precision.startswith("fp8")
+        fp8_copies = 2 * self.config.uses_fp8
         weights = (self.element_bytes + fp8_copies) * elements + 4 * trained
         optimizer = (
             (self.element_bytes * (replicas > 1) + 16 * (not self.config.train.offload)) * trained / replicas

@@ -1,6 +1,5 @@
 """Ranks a cluster's layouts for a recipe and a data set."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +7,11 @@ import numpy as np
 from hive_mega.config import Config
 from hive_mega.data.corpus import Corpus
 from hive_mega.errors import UserError
+from hive_mega.predict.predictor import Prediction, Predictor
 from hive_mega.schedule.depths import draw_depths
 from hive_mega.schedule.hardware import Hardware
 from hive_mega.schedule.layout import Layout, possible_layouts
 from hive_mega.train.fp8_check import check_fp8_shapes
-from hive_mega.train.prediction import Prediction, Predictor
 
 SIMULATED_STEPS = 4
 SIMULATED_REPLICAS = 2
@@ -31,9 +30,9 @@ def rank_layouts(
     config: Config, corpus: Corpus, devices: int, memory_bytes: float, hardware: Hardware
 ) -> list[Candidate]:
     """Best first; those that do not fit come last."""
-    order, batch, seed = corpus.order(config.run.seed), config.train.global_batch, config.run.seed
-    steps = config.train.steps or math.ceil(order.epoch_size / batch)
-    batches = [corpus.lengths(order.ids(step * batch, batch)) for step in range(min(steps, COSTED_STEPS))]
+    order, steps = corpus.order(config.run.seed), config.train.steps_on(len(corpus))
+    costed = range(1, min(steps, COSTED_STEPS) + 1)
+    batches = [corpus.lengths(order.batch(step, config.train.global_batch)) for step in costed]
     layouts = possible_layouts(devices, config.model.backbone, config.parallel.placement == "literal")
     predictors = [
         Predictor(config, layout, hardware) for layout in layouts if _is_sensible(layout, config, hardware)
@@ -41,12 +40,9 @@ def rank_layouts(
     if not predictors:
         raise UserError(f"no layout suits {devices} GPUs with these settings")
 
-    taps, cost = len(config.model.vision.taps), predictors[0].planner.cost
+    cost = predictors[0].planner.cost
     step_flop = np.mean(
-        [
-            cost.training(each, draw_depths(config.depth, taps, batch, seed, step)).sum()
-            for step, each in enumerate(batches, 1)
-        ]
+        [cost.training(batches[step - 1], draw_depths(config, step)).sum() for step in costed]
     )
     step_tokens = np.mean([each.tokens.sum() for each in batches])
     candidates = []
@@ -62,7 +58,7 @@ def rank_layouts(
 
 def _is_sensible(layout: Layout, config: Config, hardware: Hardware) -> bool:
     try:
-        if config.precision.startswith("fp8"):
+        if config.uses_fp8:
             check_fp8_shapes(config.model.backbone, layout.tensor)
     except UserError:
         return False

@@ -7,9 +7,20 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def write_atomically(path: Path, content: str) -> None:
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, content: str, *, durable: bool = False) -> None:
+    """All of the new text or all of the old, whenever the process dies; if `durable`, the machine too."""
     draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
     draft.write_text(content, encoding="utf-8")
+    if durable:
+        sync(draft)
     draft.replace(path)
 
 

@@ -1,0 +1,1 @@
+"""What a job would cost on a cluster, simulated with the trainer's own planner."""
