@@ -15,10 +15,8 @@ SEED = {"run.seed": 8}
 
 def layout(replicas=1, tensor=1, pipeline=1, **settings):
     dotted = {key.replace("__", "."): value for key, value in settings.items()}
-    return replicas * tensor * pipeline, SEED | {
-        "parallel.tensor": tensor,
-        "parallel.pipeline": pipeline,
-    } | dotted
+    parallel = {"parallel.tensor": tensor, "parallel.pipeline": pipeline}
+    return replicas * tensor * pipeline, SEED | parallel | dotted
 
 
 LAYOUTS = {
@@ -127,6 +125,13 @@ def test_low_precision_stays_within_its_rounding(expected, trained, name, stage,
 def test_a_replica_may_be_left_without_a_sample(world, tmp_path, name):
     ranks, settings = LAYOUTS[name]
     settings = settings | {"train.global_batch": 1}
+    world.train(tmp_path, ranks, 3, settings)
+    assert_matches(world, tmp_path, *train_plainly(world, world.config(3, settings)))
+
+
+def test_the_encoder_alone_can_be_frozen(world, tmp_path):
+    ranks, settings = LAYOUTS["PP2xDP2"]
+    settings = settings | {"train.parts": "all_but_encoder"}
     world.train(tmp_path, ranks, 3, settings)
     assert_matches(world, tmp_path, *train_plainly(world, world.config(3, settings)))
 

@@ -30,7 +30,9 @@ class TrainConfig(Settings):
     steps: PositiveInt | None = Field(None, description="Optimizer steps; none is one epoch.")
     global_batch: PositiveInt = Field(256, description="Samples in a step.")
     micro_batch_tokens: PositiveInt = Field(4096, description="Most tokens packed into a micro-batch.")
-    parts: Literal["connectors", "all"] = Field("all", description="Train the projector and mergers, or all.")
+    parts: Literal["connectors", "all_but_encoder", "all"] = Field(
+        "all", description="What trains; the connectors are the projector and the cue mergers."
+    )
     lr: PositiveFloat = Field(1e-5, description="Peak learning rate.")
     vision_lr_factor: PositiveFloat = Field(1.0, description="Scales it for encoder, projector and mergers.")
     warmup: float = Field(0.03, ge=0, lt=1, description="Share of the steps that warm up; then cosine decay.")
@@ -45,11 +47,21 @@ class TrainConfig(Settings):
     max_skips: PositiveInt = Field(5, description="Non-finite steps in a row that stop the run.")
     profile: PositiveInt | None = Field(None, description="A step to write a profiler trace of.")
 
+    @property
+    def trains_backbone(self) -> bool:
+        return self.parts != "connectors"
+
+    @property
+    def trains_encoder(self) -> bool:
+        return self.parts == "all"
+
     def steps_on(self, samples: int) -> int:
         return self.steps or math.ceil(samples / self.global_batch)
 
     def trains(self, parameter: str) -> bool:
-        return self.parts == "all" or parameter.startswith(("vision.projector.", "vision.mergers."))
+        if parameter.startswith("vision.encoder."):
+            return self.trains_encoder
+        return self.trains_backbone or parameter.startswith("vision.")
 
     @model_validator(mode="after")
     def _optimizer_fits(self) -> Self:

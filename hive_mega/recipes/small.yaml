@@ -8,6 +8,7 @@ data: {tokenizer: tomg-group-umd/huginn-0125, max_tiles: 4, max_tokens: 1024}
 train: {global_batch: 64, micro_batch_tokens: 16384}
 valid: {depths: [1, 4, 8, 16]}
 stages:
-  1: {train: {parts: connectors, lr: 1.0e-3}}
-  2: {train: {lr: 3.0e-4}}
-  3: {train: {lr: 1.0e-4}}
+  # Stage 1 shields what is pretrained. Here that is only the encoder: a frozen fresh backbone learns nothing.
+  1: {train: {parts: all_but_encoder, lr: 3.0e-4}}
+  2: {train: {lr: 3.0e-4, vision_lr_factor: 0.1}}
+  3: {train: {lr: 1.0e-4, vision_lr_factor: 0.1}}

@@ -19,18 +19,19 @@ class CostModel:
     backbone: BackboneConfig
     vision: VisionConfig
     grad_window: int
-    trains_all: bool
+    trains_backbone: bool
+    trains_encoder: bool
     recompute: str = "none"
     tensor: int = 1
 
     @property
     def backward(self) -> int:
         """Frozen weights pass gradients on, and need none of their own."""
-        return 2 if self.trains_all else 1
+        return 2 if self.trains_backbone else 1
 
     @property
     def encoder_backward(self) -> int:
-        return 2 if self.trains_all else 0
+        return 2 if self.trains_encoder else 0
 
     def block(self, tokens: Count, squared_lengths: Count) -> Count:
         width = self.backbone.width
@@ -62,7 +63,7 @@ class CostModel:
 
     @cached_property
     def kept_per_tile(self) -> float:
-        per_block = {"none": 18, "selective": 10, "full": 1}[self.recompute] * self.trains_all
+        per_block = {"none": 18, "selective": 10, "full": 1}[self.recompute] * self.trains_encoder
         patches = (self.vision.tile_size // self.vision.patch_size) ** 2
         return patches * self.vision.width * (self.vision.blocks * per_block + 8)
 
@@ -78,7 +79,7 @@ class CostModel:
         """Each sample's forward and backward pass."""
         tokens, supervised, tiles = (np.asarray(column, dtype=np.float64) for column in lengths)
         backbone, taps = self.backbone, len(self.vision.taps)
-        backward = self.backward * ((tiles > 0) | self.trains_all)
+        backward = self.backward * ((tiles > 0) | self.trains_backbone)
         block = self.block(tokens, tokens**2)
         iteration = backbone.core_blocks * block + 2 * self.adapter_half(tokens)
         loop = iteration * (depths + backward * np.minimum(depths, self.grad_window))

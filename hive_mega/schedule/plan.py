@@ -111,7 +111,8 @@ def create_planner(config: Config, layout: Layout, hardware: Hardware) -> Planne
         model.backbone,
         model.vision,
         depth.grad_window,
-        config.train.parts == "all",
+        config.train.trains_backbone,
+        config.train.trains_encoder,
         config.train.recompute,
         layout.tensor,
     )

@@ -59,7 +59,7 @@ class SegmentBuilder:
     @cached_property
     def trains(self) -> bool:
         """With a frozen backbone, a micro-batch without images has nothing to train."""
-        return self.training and (self.costs.trains_all or self.batch.tiles > 0)
+        return self.training and (self.costs.trains_backbone or self.batch.tiles > 0)
 
     def build(self) -> list[Segment]:
         """In an order in which each follows what it reads."""

@@ -80,6 +80,6 @@ def memory_advice(config: Config) -> str:
         )
     if train.recompute != "full":
         options.append(f"train.recompute={'selective' if train.recompute == 'none' else 'full'}")
-    if train.parts == "all" and not train.offload:
+    if train.trains_backbone and not train.offload:
         options.append("train.offload=true")
     return f"try {' or '.join([*options, 'more GPUs with a larger parallel.pipeline'])}"

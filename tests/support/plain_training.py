@@ -1,6 +1,7 @@
 """Training as a textbook has it: one process, one sample at a time, torch's AdamW."""
 
 import math
+import re
 
 import torch
 
@@ -11,6 +12,7 @@ from tests.support.plain_hive import PlainHive
 from tests.support.world import read_arrays
 
 CPU = torch.device("cpu")
+PARTS = {"all": "", "all_but_encoder": r"(?!vision\.encoder)", "connectors": r"vision\.(projector|mergers)"}
 
 
 def mean_loss(model, samples, depths, seed, step, device=CPU):
@@ -26,11 +28,7 @@ def mean_loss(model, samples, depths, seed, step, device=CPU):
 def train_plainly(world, config):
     """Returns each step's loss and gradient norm, and the last weights."""
     model, corpus, train = PlainHive(world.model, read_arrays(world.init)), world.corpus, config.train
-    trained = {
-        name: weight
-        for name, weight in model.weights.items()
-        if train.parts == "all" or "projector" in name or "mergers" in name
-    }
+    trained = {name: weight for name, weight in model.weights.items() if re.match(PARTS[train.parts], name)}
     exempt = [
         name for name in trained if any(word in name for word in ("norm", "bias", "cls_token", "pos_embed"))
     ]
@@ -43,9 +41,8 @@ def train_plainly(world, config):
         for name, weight in trained.items()
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(
-        optimizer, train.steps - 1
-    )  # After one step of warm-up.
+    # It follows one step of warm-up.
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, train.steps - 1)
     history = []
     for step in range(1, train.steps + 1):
         ids = corpus.order(config.run.seed).ids((step - 1) * train.global_batch, train.global_batch)
