@@ -1,6 +1,7 @@
 """The `hive-mega` command. Each subcommand imports its work only when it runs, so --help is instant."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -58,3 +59,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         COMMANDS[arguments.command].run(arguments)
     except UserError as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -9,8 +9,9 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 CHATTY_LOGGERS = ("DeepSpeed", "megatron", "torch.utils.cpp_extension", "torch.utils._pytree")
 
@@ -19,6 +20,15 @@ class _BesideProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(self.format(record))
         sys.stdout.flush()
+
+
+class BarIfSlow(tqdm):
+    """For a library's bar over work that is mostly instant, such as fetching what is already cached."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options.pop("name", None)  # The hub's client adds it.
+        options.update(delay=5, leave=False, disable=None)
+        super().__init__(*arguments, **options)
 
 
 def print_error(line: str, details: str = "") -> None:
@@ -53,3 +63,4 @@ def configure_console(speaks: bool = True) -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls
     tqdm.set_lock(threading.RLock())  # Its default is a semaphore, whose leak by a killed rank is reported.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces its start and its stop.

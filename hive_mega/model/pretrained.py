@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from pydantic import ValidationError
 
 from hive_mega.config import ModelConfig
+from hive_mega.console import BarIfSlow
 from hive_mega.errors import UserError
 from hive_mega.model import huginn
 from hive_mega.model.checkpoint import Checkpoint, find_checkpoint
@@ -73,7 +74,7 @@ def fetch(source: str | Path) -> Path:
     if Path(source).is_dir():
         return Path(source)
     try:
-        return Path(huggingface_hub.snapshot_download(str(source), allow_patterns=HUB_FILES))
+        return Path(snapshot_download(str(source), allow_patterns=HUB_FILES, tqdm_class=BarIfSlow))
     except HFValidationError:
         raise UserError(f"{source}: no such folder") from None
     except OSError as error:
