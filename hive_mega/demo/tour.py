@@ -1,12 +1,11 @@
 """Takes drawn scenes through the public commands, showing each."""
 
 import json
-import shlex
-import subprocess
-import sys
 from pathlib import Path
 
-from hive_mega.demo.scenes import best_blind_accuracy, caption, question, write_scenes
+from hive_mega.demo.conversations import write_scenes
+from hive_mega.demo.scenes import best_blind_accuracy, caption, question
+from hive_mega.demo.shell import hive_mega
 from hive_mega.errors import UserError
 
 STEPS = {1: 40, 2: 300, 3: 900}
@@ -40,34 +39,19 @@ def run_tour(folder: Path, scale: float) -> None:
     for stage, data in enumerate((described, mixed, asked), 1):
         run = folder / f"stage{stage}"
         settings = [f"data.train={data}", f"run.dir={run}", *start, f"train.steps={scaled(STEPS[stage])}"]
-        _command("train", "--recipe", "tiny", "--stage", stage, *settings)
+        hive_mega("train", "--recipe", "tiny", "--stage", stage, *settings)
         start = [f"model.init={run}"]
 
     report = folder / "held-out-answers.json"
     report.unlink(missing_ok=True)
-    _command("eval", run, "--input", held_out, "--depths", DEPTH, "--json", report)
-    _command(
-        "generate",
-        run,
-        "--image",
-        held_out.with_suffix("") / "0.png",
-        "--prompt",
-        exam[0][0],
-        "--depth",
-        DEPTH,
-    )
+    hive_mega("eval", run, "--input", held_out, "--depths", DEPTH, "--json", report)
+    image, (prompt, answer) = held_out.with_suffix("") / "0.png", exam[0]
+    hive_mega("generate", run, "--image", image, "--prompt", prompt, "--depth", DEPTH)
     accuracy, blind = json.loads(report.read_bytes())["results"][0]["accuracy"], best_blind_accuracy(exam)
-    print(f"(the scene's answer is: {exam[0][1]})\n")
+    print(f"(the scene's answer is: {answer})\n")
     print(f"Held-out questions: {accuracy:.1%} right. The best guess without the image gets {blind:.1%}.")
 
 
 def _preprocess(stage: int, output: Path, *arguments: object) -> None:
     if not output.exists():
-        _command("preprocess", "--recipe", "tiny", "--stage", stage, "--output", output, *arguments)
-
-
-def _command(*arguments: object) -> None:
-    words = [str(argument) for argument in arguments]
-    print(f"\n$ hive-mega {shlex.join(words)}", flush=True)
-    if subprocess.run([sys.executable, "-m", "hive_mega", *words]).returncode:
-        raise UserError(f"the demo stopped at hive-mega {words[0]}")
+        hive_mega("preprocess", "--recipe", "tiny", "--stage", stage, "--output", output, *arguments)

@@ -40,7 +40,7 @@ def accuracy(studies: Studies) -> Figure:
             fixed, adaptive = _split(study, task)
             depths = [result["depth"] for result in fixed]
             axes.plot(
-                depths, [100 * result["accuracy"] for result in fixed], f"C{index}o-", label=_plain(label)
+                depths, [100 * result["accuracy"] for result in fixed], f"C{index}o-", label=plain(label)
             )
             point = adaptive["mean_exit_depth"], 100 * adaptive["accuracy"]
             axes.plot(*point, f"C{index}*", markersize=14, markeredgecolor="white", label="with early exit")
@@ -64,7 +64,7 @@ def exit_depths(studies: Studies) -> Figure:
             result = _split(study, task)[1]
             depths, counts = np.array(list(result["exit_depths"].items()), dtype=int).T
             places = depths + (index - (len(studies) - 1) / 2) * width
-            legend = f"{_plain(label)}: mean {result['mean_exit_depth']:.1f}"
+            legend = f"{plain(label)}: mean {result['mean_exit_depth']:.1f}"
             axes.bar(places, 100 * counts / counts.sum(), width, color=f"C{index}", label=legend)
         if result["paper_exit_depth"]:
             axes.axvline(result["paper_exit_depth"], color="k", linestyle=":", label="the paper's mean")
@@ -96,7 +96,7 @@ def convergence(studies: Studies) -> Figure:
             ticks[(edges[start] + edges[end]) / 2] = f"{end - start} image tokens"
         axes.set_yticks(list(ticks), ticks.values(), fontsize=7)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set(title=_plain(label), xlabel="iteration", ylim=(edges[-1], 0))
+        axes.set(title=plain(label), xlabel="iteration", ylim=(edges[-1], 0))
     meaning = f"distance from the state at iteration {latents['steady_depth']}, over that state's length"
     figure.colorbar(mesh, ax=panels, label=meaning, extend="min", aspect=45)
     return figure
@@ -120,7 +120,7 @@ def trajectories(studies: Studies) -> Figure:
             )
             axes.set(xlabel="first principal direction")
             axes.margins(0.12)
-        row[0].set_ylabel(f"{_plain(label)}\nsecond principal direction")
+        row[0].set_ylabel(f"{plain(label)}\nsecond principal direction")
     marks = [2**power for power in range(len(points).bit_length())]
     bar = figure.colorbar(
         dots, ax=panels, label="iteration (+ is the steady state)", ticks=marks, format="%d"
@@ -135,7 +135,7 @@ def _panel_per_task(studies: Studies) -> tuple[Figure, dict[str, Axes]]:
     rows = math.ceil(len(tasks) / columns)
     figure = Figure((PANEL[0] * columns, PANEL[1] * rows), layout="constrained")
     return figure, {
-        task: figure.add_subplot(rows, columns, place, title=_plain(title(task)))
+        task: figure.add_subplot(rows, columns, place, title=plain(title(task)))
         for place, task in enumerate(tasks, 1)
     }
 
@@ -148,9 +148,9 @@ def _split(study: Mapping[str, Any], task: str) -> tuple[list[dict[str, Any]], d
 
 def _visible(token: str) -> str:
     """White space, and the letters that matplotlib's font lacks, as escapes."""
-    return _plain(token.encode("unicode_escape").decode().replace(" ", "\N{OPEN BOX}"))
+    return plain(token.encode("unicode_escape").decode().replace(" ", "\N{OPEN BOX}"))
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """matplotlib would read what stands between dollar signs as a formula."""
     return text.replace("$", r"\$")

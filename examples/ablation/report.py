@@ -1,0 +1,51 @@
+"""The ablation's tables, as Markdown, with the numbers and the figures beside them."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from statistics import fmean
+
+from experiment import Experiment, Run
+from figures import draw_figures
+from outcomes import ALL, Outcome, read_outcomes
+
+Measure = Callable[[str, Outcome], float]  # Of a variant's run.
+
+
+def write_report(experiment: Experiment, runs: list[Run]) -> str:
+    outcomes, folder, size = read_outcomes(runs), experiment.folder, experiment.size
+
+    def at(group: str, depth: int | None = None) -> Measure:
+        return lambda variant, seed: seed.accuracy[group][depth or experiment.trained_depth(variant)]
+
+    def table(title: str, measures: Mapping[str, Measure]) -> str:
+        rows = [[title, *outcomes], ["---"] * (1 + len(outcomes))]
+        for name, measure in measures.items():
+            rows.append([name, *(_spread(measure(v, seed) for seed in outcomes[v]) for v in outcomes)])
+        return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+    seeds = outcomes["HIVE"]
+    as_trained = {group.replace("|", r"\|"): at(group) for group in seeds[0].accuracy}
+    as_trained["all, with shuffled images"] = lambda _, seed: seed.blind_accuracy
+    exiting: dict[str, Measure] = {
+        "mean exit depth": lambda _, seed: seed.mean_exit_depth,
+        "accuracy (%)": lambda _, seed: seed.exit_accuracy,
+    }
+    totals = [map(sum, zip(*seed.merger_samples.values(), strict=True)) for seed in seeds]
+    mergers = ", ".join(f"{fmean(by_seed):,.0f}" for by_seed in zip(*totals, strict=True))
+    parts = [
+        f"Each cell is the mean of {len(seeds)} seeds, with the lowest and the highest.\n",
+        table(f"Accuracy (%) at depth {size.depth}, or 1 if so trained", as_trained),
+        table("Accuracy (%) at test depth", {str(depth): at(ALL, depth) for depth in size.test_depths}),
+        table(f"Early exit, within {size.exit_limit} iterations", exiting),
+        f"Of {sum(size.steps) * size.batch:,} samples, so many trained each cue merger: {mergers}.\n",
+    ]
+    numbers = {variant: [seed._asdict() for seed in seeds] for variant, seeds in outcomes.items()}
+    (folder / "results.json").write_text(json.dumps(numbers, indent=1), encoding="utf-8")
+    (folder / "results.md").write_text(report := "\n".join(parts), encoding="utf-8")
+    draw_figures(outcomes, size, folder)
+    return report
+
+
+def _spread(by_seed: Iterable[float]) -> str:
+    values = list(by_seed)
+    return f"{fmean(values):.1f} ({min(values):.1f} to {max(values):.1f})"

@@ -1,0 +1,144 @@
+"""The paper's ablation: a model trained at depth 1, a recurrent one without cues, and HIVE.
+
+Each goes through the three stages with the same data and steps, for several seeds. The same command resumes.
+"""
+
+import argparse
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from pathlib import Path
+
+from experiment import Experiment, Inputs, Run
+from hive_mega.commands.inference import positive
+from hive_mega.config import load_config
+from hive_mega.errors import UserError
+from report import write_report
+from sizes import SIZES, Size
+
+HELD_OUT_SCENES = 300  # For each number of hops.
+MOST_SCENES = 100_000  # Of each kind; longer runs see them again.
+# The experiment sets these for each run.
+RESERVED = (
+    "data.train",
+    "run.dir",
+    "run.seed",
+    "train.steps",
+    "model.init",
+    "depth.fixed",
+    "train.global_batch",
+)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("settings", nargs="*", metavar="KEY=VALUE", help="for every stage of every run; give them first")
+    add("--size", choices=SIZES, default="cpu", help="default: %(default)s")
+    add("--output", type=Path, default=Path("hive-ablation"), metavar="DIR", help="default: %(default)s")
+    add("--seeds", type=positive, default=3, metavar="N", help="default: %(default)s")
+    add("--scale", type=float, default=1.0, metavar="X", help="multiplies the steps and the scenes")
+    add("--jobs", type=positive, metavar="N", help="runs at once (default: one a core, or 1 for gpu)")
+    add = parser.add_argument_group("your own data, instead of drawn scenes").add_argument
+    add("--train", nargs="+", type=Path, metavar="FILE", help="conversations for stage 3")
+    add("--test", nargs="+", type=Path, metavar="FILE", help="held-out questions; each file gets a column")
+    add("--captions", nargs="+", type=Path, metavar="FILE", help="for stage 2 (default: --train)")
+    add("--images", type=Path, metavar="DIR", help="where image paths start (default: beside each file)")
+    return parser.parse_args()
+
+
+def check(arguments: argparse.Namespace) -> None:
+    if not 0 < arguments.scale <= 1000:
+        raise UserError("--scale must be above 0 and at most 1000")
+    own = [arguments.train, arguments.test, arguments.captions, arguments.images]
+    if any(own) and not (arguments.train and arguments.test):
+        raise UserError("your own data needs both --train and --test")
+    for path in (path for paths in own[:3] for path in paths or ()):
+        if not path.exists():
+            raise UserError(f"{path} does not exist")
+    for key in (setting.partition("=")[0] for setting in arguments.settings):
+        if key in RESERVED:
+            raise UserError(f"the ablation sets {key} itself; see --size, --seeds and --scale")
+    if not load_config(SIZES[arguments.size].recipe, 1, None, arguments.settings).model.vision.taps:
+        raise UserError("HIVE needs at least one of model.vision.taps")
+
+
+def claim_output(arguments: argparse.Namespace) -> None:
+    """A folder holds one experiment, so that no table mixes two. Only the seeds may grow."""
+    folder, free = arguments.output, ("output", "seeds", "jobs")
+    wanted = json.dumps(
+        {key: value for key, value in vars(arguments).items() if key not in free}, default=str
+    )
+    record = folder / "ablation.json"
+    if record.exists():
+        if record.read_text(encoding="utf-8") != wanted:
+            raise UserError(f"{folder} holds an ablation with other arguments; choose another --output")
+    elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists and is not an ablation's; choose another --output")
+    folder.mkdir(parents=True, exist_ok=True)
+    record.write_text(wanted, encoding="utf-8")
+
+
+def create_experiment(arguments: argparse.Namespace) -> Experiment:
+    size, folder, settings = SIZES[arguments.size], arguments.output, tuple(arguments.settings)
+    size = replace(size, steps=tuple(max(1, round(arguments.scale * steps)) for steps in size.steps))
+    if not arguments.train:
+        inputs = draw_inputs(size, folder / "scenes", arguments.scale)
+        return Experiment(folder, size, inputs, size.chain_settings + settings)
+    options = ("--images", arguments.images) if arguments.images else ()
+    inputs = Inputs(arguments.captions or arguments.train, arguments.train, arguments.test, options)
+    return Experiment(folder, size, inputs, settings)
+
+
+def draw_inputs(size: Size, folder: Path, scale: float) -> Inputs:
+    if not folder.exists():
+        print(f"drawing scenes in {folder}", flush=True)
+        captions, questions = (min(steps * size.batch, MOST_SCENES) for steps in size.steps[1:])
+        draft = folder.with_suffix(".unfinished")
+        size.chains.write(draft, captions, questions, max(2, round(min(scale, 1) * HELD_OUT_SCENES)))
+        draft.rename(folder)
+    held_out = sorted(folder.glob("held-out/*.json"))
+    return Inputs([folder / "captions.json"], [folder / "questions.json"], held_out)
+
+
+def run_all(experiment: Experiment, runs: list[Run], jobs: int | None) -> None:
+    """Small models do more on a core each than on all cores in turn."""
+    cores = len(os.sched_getaffinity(0))
+    jobs = min(jobs or cores, len(runs))
+    print(
+        f"\n{len(runs)} runs, {jobs} at a time; each has a log.txt under {runs[0].folder.parent}", flush=True
+    )
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        # The baseline's runs are the shortest, so they fill the end.
+        started = {
+            pool.submit(experiment.train_and_test, run, max(1, cores // jobs)): run for run in runs[::-1]
+        }
+        for count, future in enumerate(as_completed(started), 1):
+            future.result()
+            print(f"{count}/{len(runs)} done: {started[future].folder.name}", flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    check(arguments)
+    claim_output(arguments)
+    experiment = create_experiment(arguments)
+    experiment.preprocess()
+    runs = experiment.runs(arguments.seeds)
+    run_all(experiment, runs, arguments.jobs or (1 if arguments.size == "gpu" else None))
+    experiment.draw_latents(runs)
+    print(f"\n{write_report(experiment, runs)}\nThe tables and the figures are in {experiment.folder}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("stopped; the same command continues")
