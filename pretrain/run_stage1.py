@@ -1,4 +1,4 @@
-"""Stage 1: align the projector and the cue mergers with a frozen encoder and backbone."""
+"""Stage 1: align the projector and the cue mergers, while what is pretrained stays frozen."""
 
 import sys
 

@@ -83,16 +83,26 @@ def test_it_writes_the_tables_and_the_figures(finished):
     assert (
         f"Of 64 samples, so many trained each cue merger: {first}, " in (finished / "results.md").read_text()
     )
-    for name in ("accuracy", "exit_depths", "merger_samples", "latents/convergence"):
+    for name in ("accuracy", "exit_depths", "merger_samples", "convergence"):
         assert len(Image.open(finished / f"{name}.png").getcolors(2**16)) > 20
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("--scale", "0.002"), "holds an ablation with other arguments"),
-        (("--output", "."), "is not an ablation's"),
+        (("--scale", "0.002"), "was made with other arguments"),
         (("--train", "a.json"), "needs both --train and --test"),
+        (
+            (
+                "--train",
+                "hive-ablation/scenes/questions.json",
+                "--test",
+                "hive-ablation/scenes/captions.json",
+                "--images",
+                ".",
+            ),
+            "check --images",
+        ),
         (("run.seed=4",), "sets run.seed itself"),
     ],
 )

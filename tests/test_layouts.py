@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 
+from hive_mega.model.pretrained import open_pretrained
 from hive_mega.schedule.depths import draw_depths
 from tests.support.plain_training import train_plainly
 from tests.support.world import read_arrays, read_metrics
@@ -134,6 +135,11 @@ def test_the_encoder_alone_can_be_frozen(world, tmp_path):
     settings = settings | {"train.parts": "all_but_encoder"}
     world.train(tmp_path, ranks, 3, settings)
     assert_matches(world, tmp_path, *train_plainly(world, world.config(3, settings)))
+
+
+def test_a_checkpoint_has_the_tile_budget_of_its_data(world, tmp_path):
+    world.train(tmp_path, 1, 3, {"train.steps": 1, "data.max_tiles": 9})
+    assert open_pretrained(tmp_path).max_tiles == world.corpus.encoding.max_tiles != 9
 
 
 def test_frozen_weights_have_no_optimizer_state_and_are_not_rounded(world, trained):

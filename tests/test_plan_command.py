@@ -25,6 +25,11 @@ def test_it_ranks_the_layouts_and_prints_the_command_for_the_best(world, tmp_pat
     assert f"run.dir={tmp_path / 'my run'}" in arguments.overrides
 
 
+def test_the_command_names_the_stage_before_where_one_is_needed(world, capsys):
+    plan(world, "--gpus-per-node", 1, "model.init=???")
+    assert capsys.readouterr().out.splitlines()[-1].count("model.init=PREVIOUS_RUN") == 1
+
+
 def test_it_says_when_nothing_fits(world):
     with pytest.raises(SystemExit, match="no layout fits"):
         plan(world, "--gpus-per-node", 1, "--memory-gb", 1)

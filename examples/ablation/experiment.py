@@ -1,5 +1,6 @@
 """Prepares the data, then trains and tests each model, all through the `hive-mega` command."""
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -39,6 +40,7 @@ class Experiment:
     size: Size
     inputs: Inputs
     settings: tuple[str, ...]
+    depth: int  # The mean in training, where the recurrent models are compared.
 
     def runs(self, seeds: int) -> list[Run]:
         return [
@@ -48,7 +50,7 @@ class Experiment:
         ]
 
     def trained_depth(self, variant: str) -> int:
-        return 1 if variant == BASELINE else self.size.depth
+        return 1 if variant == BASELINE else self.depth
 
     def preprocess(self) -> None:
         captions, questions, _, options = self.inputs
@@ -71,13 +73,19 @@ class Experiment:
         """The paper's figures of one prompt's states, for the first seed."""
         compared = [run for run in runs if run.seed == 0 and run.variant != BASELINE]
         models = (*(run.stage(3) for run in compared), "--labels", *(run.variant for run in compared))
-        questions = ("--input", self.inputs.held_out[-1], *self.inputs.options, "--limit", 100)
-        output = ("--depths", *self.size.test_depths, "--output", self.folder / "latents")
-        hive_mega("analyze", *models, *questions, *output)
+        questions = ("--input", self.inputs.held_out[-1], *self.inputs.options, "--limit", 16)
+        analysis = self.folder / "runs" / "analysis"
+        output = ("--depths", max(self.size.test_depths), "--output", analysis)
+        with (self.folder / "runs" / "latents.txt").open("w", encoding="utf-8") as log:
+            hive_mega("analyze", *models, *questions, *output, log=log)
+        for name in ("convergence.png", "trajectories.png"):
+            (analysis / name).replace(self.folder / name)
+        shutil.rmtree(analysis)  # Its other figures are of these few questions only.
 
     def _train(self, command: Callable[..., None], run: Run, stage: int) -> None:
         settings = [f"data.train={self._data(stage)}", f"run.dir={run.stage(stage)}", f"run.seed={run.seed}"]
-        settings += [f"train.steps={self.size.steps[stage - 1]}", *VARIANTS[run.variant]]
+        settings += [f"train.steps={self.size.steps[stage - 1]}", "checkpoint.keep=1"]
+        settings += VARIANTS[run.variant]
         settings += [f"model.init={run.stage(stage - 1)}"] if stage > 1 else []
         finished = run.stage(stage) / "finished"
         if not finished.exists():

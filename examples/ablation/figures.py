@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
-from hive_mega.infer.figures import plain
+from hive_mega.infer.figures import mark_depths, plain
 from outcomes import ALL, Outcomes
 from sizes import BASELINE, VARIANTS, Size
 
@@ -27,9 +27,7 @@ def accuracy(outcomes: Outcomes, size: Size) -> Figure:
             percents = np.array([[seed.accuracy[group][depth] for depth in depths] for seed in seeds])
             axes.plot(depths, percents.mean(0), "o-", color=COLOURS[variant], markersize=4, label=variant)
             axes.fill_between(depths, percents.min(0), percents.max(0), color=COLOURS[variant], alpha=0.15)
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(depths, map(str, depths))
-        axes.xaxis.set_minor_locator(NullLocator())
+        mark_depths(axes, depths)
         axes.set(title="all questions" if group == ALL else plain(group), xlabel="test depth", ylim=(0, 102))
         axes.grid(alpha=0.25)
     panels[0].set_ylabel("accuracy (%)")

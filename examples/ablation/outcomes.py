@@ -20,6 +20,8 @@ class Outcome(NamedTuple):
     """Accuracies and shares are in percent."""
 
     seed: int
+    questions: int
+    skipped: int  # Rows of the test files that could not be asked.
     accuracy: dict[str, dict[int, float]]  # By test file or ALL, then by depth.
     blind_accuracy: float
     exit_accuracy: float
@@ -48,6 +50,8 @@ def _read(run: Run) -> Outcome:
             accuracy[group][result["depth"]] = percent
     return Outcome(
         run.seed,
+        exiting["questions"],
+        len(exiting["skipped"]),
         dict(accuracy),
         100 * blind["accuracy"],
         100 * exiting["accuracy"],

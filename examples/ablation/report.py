@@ -33,10 +33,12 @@ def write_report(experiment: Experiment, runs: list[Run]) -> str:
     totals = [map(sum, zip(*seed.merger_samples.values(), strict=True)) for seed in seeds]
     mergers = ", ".join(f"{fmean(by_seed):,.0f}" for by_seed in zip(*totals, strict=True))
     parts = [
-        f"Each cell is the mean of {len(seeds)} seeds, with the lowest and the highest.\n",
-        table(f"Accuracy (%) at depth {size.depth}, or 1 if so trained", as_trained),
+        f"Each cell is the mean of {len(seeds)} seeds, with the lowest and the highest. "
+        f"{seeds[0].questions:,} questions were asked, and {seeds[0].skipped:,} skipped.\n",
+        table(f"Accuracy (%) at depth {experiment.depth}, or 1 if so trained", as_trained),
         table("Accuracy (%) at test depth", {str(depth): at(ALL, depth) for depth in size.test_depths}),
         table(f"Early exit, within {size.exit_limit} iterations", exiting),
+        "HIVE never leaves the loop before its last cue is in; the others may.\n",
         f"Of {sum(size.steps) * size.batch:,} samples, so many trained each cue merger: {mergers}.\n",
     ]
     numbers = {variant: [seed._asdict() for seed in seeds] for variant, seeds in outcomes.items()}

@@ -11,10 +11,14 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from experiment import Experiment, Inputs, Run
 from hive_mega.commands.inference import positive
 from hive_mega.config import load_config
+from hive_mega.demo.folder import claim_folder
 from hive_mega.errors import UserError
+from hive_mega.infer.questions import read_questions
 from report import write_report
 from sizes import SIZES, Size
 
@@ -43,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--jobs", type=positive, metavar="N", help="runs at once (default: one a core, or 1 for gpu)")
     add = parser.add_argument_group("your own data, instead of drawn scenes").add_argument
     add("--train", nargs="+", type=Path, metavar="FILE", help="conversations for stage 3")
-    add("--test", nargs="+", type=Path, metavar="FILE", help="held-out questions; each file gets a column")
+    add("--test", nargs="+", type=Path, metavar="FILE", help="held-out questions; each file gets a row")
     add("--captions", nargs="+", type=Path, metavar="FILE", help="for stage 2 (default: --train)")
     add("--images", type=Path, metavar="DIR", help="where image paths start (default: beside each file)")
     return parser.parse_args()
@@ -63,33 +67,42 @@ def check(arguments: argparse.Namespace) -> None:
             raise UserError(f"the ablation sets {key} itself; see --size, --seeds and --scale")
     if not load_config(SIZES[arguments.size].recipe, 1, None, arguments.settings).model.vision.taps:
         raise UserError("HIVE needs at least one of model.vision.taps")
+    if arguments.test:
+        check_held_out(arguments.test, arguments.images)
 
 
-def claim_output(arguments: argparse.Namespace) -> None:
-    """A folder holds one experiment, so that no table mixes two. Only the seeds may grow."""
-    folder, free = arguments.output, ("output", "seeds", "jobs")
-    wanted = json.dumps(
-        {key: value for key, value in vars(arguments).items() if key not in free}, default=str
-    )
-    record = folder / "ablation.json"
-    if record.exists():
-        if record.read_text(encoding="utf-8") != wanted:
-            raise UserError(f"{folder} holds an ablation with other arguments; choose another --output")
-    elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists and is not an ablation's; choose another --output")
-    folder.mkdir(parents=True, exist_ok=True)
-    record.write_text(wanted, encoding="utf-8")
+def check_held_out(files: list[Path], images: Path | None) -> None:
+    """Now, rather than after the first model has trained."""
+    questions, unread = read_questions(files, images)
+    sources = {image for question in questions for image in question.images}
+    if sum(isinstance(image, bytes) or image.is_file() for image in sources) < max(2, len(sources) / 2):
+        cause = ": ".join(unread[0]) if unread else "check --images"
+        raise UserError(f"--test needs two images at least, and most of those that it names ({cause})")
+
+
+def choose_device(size: str) -> None:
+    if size == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        raise UserError("--size gpu needs a GPU")
 
 
 def create_experiment(arguments: argparse.Namespace) -> Experiment:
     size, folder, settings = SIZES[arguments.size], arguments.output, tuple(arguments.settings)
-    size = replace(size, steps=tuple(max(1, round(arguments.scale * steps)) for steps in size.steps))
+    depth = round(load_config(size.recipe, 1, None, settings).depth.mean) + 1
+    steps = tuple(max(1, round(arguments.scale * steps)) for steps in size.steps)
+    size = replace(size, steps=steps, test_depths=tuple(sorted({*size.test_depths, depth})))
+    # Only the seeds may grow, so that no table mixes two experiments.
+    deciding = {
+        key: value for key, value in vars(arguments).items() if key not in ("output", "seeds", "jobs")
+    }
+    claim_folder(folder, "ablation.json", json.dumps(deciding, default=str))
     if not arguments.train:
         inputs = draw_inputs(size, folder / "scenes", arguments.scale)
-        return Experiment(folder, size, inputs, size.chain_settings + settings)
+        return Experiment(folder, size, inputs, size.chain_settings + settings, depth)
     options = ("--images", arguments.images) if arguments.images else ()
     inputs = Inputs(arguments.captions or arguments.train, arguments.train, arguments.test, options)
-    return Experiment(folder, size, inputs, settings)
+    return Experiment(folder, size, inputs, settings, depth)
 
 
 def draw_inputs(size: Size, folder: Path, scale: float) -> Inputs:
@@ -117,6 +130,8 @@ def run_all(experiment: Experiment, runs: list[Run], jobs: int | None) -> None:
             pool.submit(experiment.train_and_test, run, max(1, cores // jobs)): run for run in runs[::-1]
         }
         for count, future in enumerate(as_completed(started), 1):
+            if (error := future.exception()) and any(each.running() for each in started):
+                print(f"{error}; waiting for the runs in progress, which Ctrl-C stops", file=sys.stderr)
             future.result()
             print(f"{count}/{len(runs)} done: {started[future].folder.name}", flush=True)
     finally:
@@ -126,13 +141,14 @@ def run_all(experiment: Experiment, runs: list[Run], jobs: int | None) -> None:
 def main() -> None:
     arguments = parse_arguments()
     check(arguments)
-    claim_output(arguments)
+    choose_device(arguments.size)
     experiment = create_experiment(arguments)
     experiment.preprocess()
     runs = experiment.runs(arguments.seeds)
     run_all(experiment, runs, arguments.jobs or (1 if arguments.size == "gpu" else None))
+    print(f"\n{write_report(experiment, runs)}", flush=True)
     experiment.draw_latents(runs)
-    print(f"\n{write_report(experiment, runs)}\nThe tables and the figures are in {experiment.folder}")
+    print(f"The tables and the figures are in {experiment.folder}")
 
 
 if __name__ == "__main__":

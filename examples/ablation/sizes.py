@@ -17,7 +17,6 @@ class Size:
     recipe: str
     batch: int
     steps: tuple[int, ...]  # Of each stage.
-    depth: int  # The recipe's mean depth, where the recurrent models are compared.
     test_depths: tuple[int, ...]
     exit_limit: int
     chains: Chains
@@ -29,7 +28,6 @@ SIZES = {
         recipe="tiny",
         batch=16,
         steps=(50, 1400, 2200),
-        depth=4,
         test_depths=(1, 2, 3, 4, 8, 16),
         exit_limit=32,
         chains=Chains(
@@ -44,7 +42,6 @@ SIZES = {
         recipe="small",
         batch=64,
         steps=(200, 2000, 4000),
-        depth=9,
         test_depths=(1, 2, 4, 9, 16, 32),
         exit_limit=64,
         chains=Chains(

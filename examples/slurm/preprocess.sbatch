@@ -11,6 +11,8 @@ stage=$1
 options=(--merge "$PREPROCESS_TASKS")
 if [[ -v SLURM_ARRAY_TASK_ID ]]; then options=(--task "$SLURM_ARRAY_TASK_ID/$PREPROCESS_TASKS"); fi
 if ((stage > 1)); then options+=(--tokenizer "$(data_of 1)"); fi # All stages must spell alike.
+more_input="MORE_INPUT_${stage}[@]"
+options+=("${!more_input}")
 
 HF_HUB_OFFLINE=1 hive-mega preprocess --recipe "$RECIPE" --stage "$stage" "${SETTINGS[@]}" \
   --input "${INPUT[stage]}" --images "${IMAGES[stage]}" --output "$(data_of "$stage")" "${options[@]}"

@@ -12,6 +12,8 @@ WORK=/scratch/my-name/hive # Gets data/, runs/ and logs/.
 # Each stage's conversations (a file, folder or quoted glob), and the folder that its image paths start in.
 INPUT=([1]=/data/stage1.json [2]=/data/stage2.json [3]=/data/stage3.json)
 IMAGES=([1]=/data/images [2]=/data/images [3]=/data/images)
+# More words for one stage's `hive-mega preprocess`, such as --input A B, or --exclude '*speech*'.
+MORE_INPUT_1=() MORE_INPUT_2=() MORE_INPUT_3=()
 
 # The rest suits most clusters.
 RECIPE=paper

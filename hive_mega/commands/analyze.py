@@ -77,7 +77,7 @@ def _study(model: str, exam: "Exam", sweep: list[Decoding], arguments: argparse.
 
     generator = open_generator(model, arguments)
     if isinstance(exam, ExactMatch) and not arguments.prompt:
-        prompt = generator.encode(exam.questions[0].messages, exam.questions[0].images)
+        prompt = exam.first_prompt(generator)
     else:
         prompt = generator.encode(arguments.prompt, arguments.image)
     latents = study_latents(generator, prompt, sweep[-1])

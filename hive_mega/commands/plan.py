@@ -8,7 +8,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from hive_mega.commands.recipe import add_recipe_arguments, resolve_config
+from hive_mega.config import REQUIRED, Config
 from hive_mega.errors import UserError
+from hive_mega.schedule.layout import Layout
 
 FP8_GAIN = 1.6  # Over bf16, for a whole block.
 
@@ -70,28 +72,30 @@ def run(arguments: argparse.Namespace) -> None:
     if not candidates[0].fits:
         raise UserError("no layout fits; try train.recompute=selective, train.offload=true or more GPUs")
     best = candidates[0].prediction
-    print(f"\n{_launch_command(arguments, best.layout.tensor, best.layout.stages, config.run.dir)}")
+    print(f"\n{_launch_command(arguments, config, best.layout)}")
     if picture:
-        parallel = config.parallel
-        chosen = [
-            each
-            for each in candidates
-            if (each.prediction.layout.tensor, each.prediction.layout.stages)
-            == (parallel.tensor, parallel.pipeline)
-        ]
-        drawn = chosen[0].prediction if chosen and parallel.tensor * parallel.pipeline > 1 else best
+        by_shape = {
+            (each.prediction.layout.tensor, each.prediction.layout.stages): each for each in candidates
+        }
+        named = (config.parallel.tensor, config.parallel.pipeline)
+        drawn = by_shape[named].prediction if named in by_shape and named != (1, 1) else best
         draw_timeline(drawn.timetable, f"One pipeline of {drawn.layout}, step 1 (predicted)", picture)
 
 
-def _launch_command(arguments: argparse.Namespace, tensor: int, pipeline: int, run: str | None) -> str:
+def _launch_command(arguments: argparse.Namespace, config: Config, layout: Layout) -> str:
     nodes, gpus = arguments.nodes, arguments.gpus_per_node
     launcher = (
         ["deepspeed", "--num_accelerators", str(gpus)]
         if nodes == 1
         else ["srun", f"--nodes={nodes}", f"--ntasks-per-node={gpus}", f"--gpus-per-node={gpus}", "python"]
     )
-    layout = {"parallel.tensor": tensor, "parallel.pipeline": pipeline, "run.dir": run or "RUN"}
-    settings = [word for word in arguments.overrides if word.partition("=")[0] not in layout]
+    added = {
+        "parallel.tensor": layout.tensor,
+        "parallel.pipeline": layout.stages,
+        "run.dir": config.run.dir or "RUN",
+    }
+    added |= {"model.init": "PREVIOUS_RUN"} if config.model.init == REQUIRED else {}
+    settings = [word for word in arguments.overrides if word.partition("=")[0] not in added]
     file = ["--config", str(arguments.config)] if arguments.config else []
     script = [f"pretrain/run_stage{arguments.stage}.py", "--recipe", arguments.recipe, *file]
-    return shlex.join([*launcher, *script, *settings, *(f"{key}={value}" for key, value in layout.items())])
+    return shlex.join([*launcher, *script, *settings, *(f"{key}={value}" for key, value in added.items())])

@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from hive_mega.commands.ranks import add_rank_arguments, as_one_of_the_ranks
+from hive_mega.commands.launched import add_rank_arguments, as_one_of_the_ranks
 from hive_mega.commands.recipe import resolve_config
 
 

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     from hive_mega.data.corpus import Corpus
     from hive_mega.data.layout import NOTES
     from hive_mega.data.pieces import Task
-    from hive_mega.data.preprocess import Job, Options
+    from hive_mega.data.preprocess import Options, Preprocessing
     from hive_mega.data.preview import draw_preview
     from hive_mega.data.report import summarize
     from hive_mega.data.sample import Encoding
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     options = Options(
         **{name: given[name] for name in Options.__dataclass_fields__ if given[name] is not None}
     )
-    job = Job(arguments.input, arguments.output, Encoding.of(config), options)
+    job = Preprocessing(arguments.input, arguments.output, Encoding.of(config), options)
 
     if task:
         tally = job.encode(task)

@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from hive_mega.commands.ranks import add_rank_arguments, as_one_of_the_ranks
+from hive_mega.commands.launched import add_rank_arguments, as_one_of_the_ranks
 from hive_mega.commands.recipe import resolve_config
 from hive_mega.parallel.launcher import Launch
 from hive_mega.train.signals import stopping_gently
@@ -23,8 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
 
         job = prepare_job(partial(resolve_config, arguments), launch.ranks)
         if not arguments.dry_run:
-            from hive_mega.train.launch import launch_job
+            from hive_mega.train.start import start_job
 
-            launch_job(job, launch, watchdog)
+            start_job(job, launch, watchdog)
         elif launch.rank == 0:
             print(job.config.as_yaml(), end="")

@@ -64,12 +64,12 @@ def preprocess(
     inputs: Sequence[str | Path], output: str | Path, encoding: Encoding, **options: Any
 ) -> dict[str, Any]:
     """Make the data set `output` and return its report. The keywords are the fields of `Options`."""
-    job = Job(inputs, Path(output), encoding, Options(**options))
+    job = Preprocessing(inputs, Path(output), encoding, Options(**options))
     job.encode(Task())
     return job.merge(tasks=1)
 
 
-class Job:
+class Preprocessing:
     """Everything is checked here, before any work."""
 
     def __init__(self, inputs: Sequence[str | Path], output: Path, encoding: Encoding, options: Options):

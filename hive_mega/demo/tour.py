@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from hive_mega.demo.conversations import write_scenes
+from hive_mega.demo.folder import claim_folder
 from hive_mega.demo.scenes import best_blind_accuracy, caption, question
 from hive_mega.demo.shell import hive_mega
-from hive_mega.errors import UserError
 
 STEPS = {1: 40, 2: 300, 3: 900}
 DEPTH = "4"
@@ -15,10 +15,7 @@ MARKER = "made-by-hive-mega-demo"
 
 def run_tour(folder: Path, scale: float) -> None:
     """Running it again resumes. `scale` multiplies the scenes and the steps."""
-    if folder.exists() and not (folder / MARKER).exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists and is not the demo's; choose another --output")
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / MARKER).touch()
+    claim_folder(folder, MARKER, "" if scale == 1 else f"--scale {scale}")
 
     def scaled(count: int) -> int:
         return max(2, round(scale * count))

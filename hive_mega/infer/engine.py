@@ -21,7 +21,6 @@ from hive_mega.infer.batching import (
 )
 from hive_mega.infer.decoding import Decoding
 from hive_mega.infer.sampling import pick_tokens
-from hive_mega.kernels.fp8 import Fp8Products
 from hive_mega.kernels.linear import ResidentLinear
 from hive_mega.model.hive import HiveModel
 from hive_mega.seeds import Stream, derive_seed
@@ -138,5 +137,5 @@ class Engine:
 
     def _refuse_fp8(self, purpose: str) -> None:
         layer = self.model.adapter_state
-        if isinstance(layer, ResidentLinear) and isinstance(layer.products, Fp8Products):
+        if isinstance(layer, ResidentLinear) and layer.products.is_fp8:
             raise UserError(f"{purpose} cannot be measured in FP8, whose noise is as large; use bf16")

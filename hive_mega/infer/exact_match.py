@@ -1,12 +1,13 @@
 """Exact-match accuracy of generated answers."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from more_itertools import chunked
 from tqdm import tqdm
 
+from hive_mega.data.sample import Sample
 from hive_mega.errors import UserError
 from hive_mega.infer.batching import WINDOW
 from hive_mega.infer.decoding import Decoding
@@ -68,6 +69,23 @@ class ExactMatch:
                 ],
             }
 
+    def first_prompt(self, generator: Generator) -> Sample:
+        skipped: list[Skipped] = []
+        for _, prompt in self._encode(range(len(self.questions)), generator, skipped):
+            return prompt
+        raise _nothing_to_ask(skipped)
+
+    def _encode(
+        self, numbers: Iterable[int], generator: Generator, skipped: list[Skipped]
+    ) -> Iterator[tuple[int, Sample]]:
+        """The questions that cannot be asked are added to `skipped`."""
+        for number in numbers:
+            question = self.questions[number]
+            try:
+                yield number, generator.encode(question.messages, question.images)
+            except UserError as error:
+                skipped.append(Skipped(question.place, str(error)))
+
     def _answer_share(
         self, generator: Generator, sweep: Sequence[Decoding]
     ) -> tuple[list[_Answered], list[Skipped]]:
@@ -75,17 +93,10 @@ class ExactMatch:
         # One stretch for each rank keeps the questions about an image together.
         share = range(rank * len(questions) // ranks, (rank + 1) * len(questions) // ranks)
         answered: list[_Answered] = []
-        skipped = []
+        skipped: list[Skipped] = []
         with tqdm(total=len(share), unit="question", leave=False, disable=True if rank else None) as progress:
             for window in chunked(share, WINDOW):
-                prompts = {}
-                for number in window:
-                    try:
-                        prompts[number] = generator.encode(
-                            questions[number].messages, questions[number].images
-                        )
-                    except UserError as error:
-                        skipped.append(Skipped(questions[number].place, str(error)))
+                prompts = dict(self._encode(window, generator, skipped))
                 columns = [list(generator.answer_all(prompts.values(), decoding)) for decoding in sweep]
                 answered += (_Answered(number, row) for number, *row in zip(prompts, *columns, strict=True))
                 progress.update(len(window))

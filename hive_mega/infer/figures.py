@@ -1,7 +1,7 @@
 """The paper's four figures, for one model or several side by side."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,9 +46,7 @@ def accuracy(studies: Studies) -> Figure:
             axes.plot(*point, f"C{index}*", markersize=14, markeredgecolor="white", label="with early exit")
         if task in BENCHMARKS:
             axes.plot(*zip(*BENCHMARKS[task].points_by_depth.items(), strict=True), "kx", label="the paper")
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(depths, map(str, depths))
-        axes.xaxis.set_minor_locator(NullLocator())
+        mark_depths(axes, depths)
         axes.set(xlabel="depth (iterations)", ylabel=f"{adaptive['metric']} (%)")
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])  # From zero, so that noise does not look like a trend.
         axes.grid(alpha=0.25)
@@ -127,6 +125,12 @@ def trajectories(studies: Studies) -> Figure:
     )
     bar.minorticks_off()
     return figure
+
+
+def mark_depths(axes: Axes, depths: Sequence[int]) -> None:
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(depths, map(str, depths))
+    axes.xaxis.set_minor_locator(NullLocator())
 
 
 def _panel_per_task(studies: Studies) -> tuple[Figure, dict[str, Axes]]:

@@ -41,7 +41,7 @@ def load_model(
     device = choose_device(device)
     precision = precision or ("bf16" if device.type == "cuda" else "fp32")
     products = choose_products(precision, device, compiled)
-    if compiled and device.type == "cpu" and precision != "fp8":
+    if compiled and device.type == "cpu" and not products.is_fp8:
         products = StreamedProducts(products)
     model = HiveModel.from_weights(config, weights, storage_dtype(precision), device)
     make_resident(model.eval().requires_grad_(False), products)

@@ -31,6 +31,8 @@ def pad_tokens(x: Tensor) -> Tensor:
 class Fp8Products:
     """One scale per token and per output channel; weight gradients, which sum over tokens, per channel."""
 
+    is_fp8 = True
+
     def __init__(self, compiled: bool) -> None:
         self.quantize_weight = torch.compile(quantize_rows, dynamic=False) if compiled else quantize_rows
 

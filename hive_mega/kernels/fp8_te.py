@@ -13,6 +13,8 @@ from hive_mega.kernels.linear import Operand
 class TransformerEngineProducts:
     """Calls the quantizer and the product directly: te.Linear's cache assumes one use per micro-batch."""
 
+    is_fp8 = True
+
     def __init__(self, device: torch.device) -> None:
         available, reason = te.is_fp8_available(return_reason=True)
         if not available:

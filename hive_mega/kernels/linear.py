@@ -13,6 +13,8 @@ Operand = tuple[Any, ...]
 class Products(Protocol):
     """A linear layer's matrix products in one precision."""
 
+    is_fp8: bool
+
     def prepare(self, matrix: Tensor) -> Operand:
         """Cast, transpose or pack `matrix` (out, in) for `multiply`."""
 
@@ -25,6 +27,8 @@ class Products(Protocol):
 
 class PlainProducts:
     """Products in the tensors' own precision."""
+
+    is_fp8 = False
 
     def prepare(self, matrix: Tensor) -> Operand:
         return (matrix,)

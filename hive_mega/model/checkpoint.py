@@ -40,7 +40,7 @@ class DamagedCheckpoint(UserError):
         return "the checkpoint {} is damaged: {}".format(*self.args)
 
 
-class Record(Settings):
+class CheckpointRecord(Settings):
     """What a checkpoint holds besides its arrays and its tokenizer."""
 
     step: int
@@ -73,7 +73,7 @@ class Checkpoint:
         root = json.loads((folder / "zarr.json").read_bytes())
         if root["attributes"]["format_version"] > FORMAT_VERSION:
             raise UserError(f"{folder} was written by a newer hive-mega; upgrade to open it")
-        self.record = Record.model_validate(root["attributes"]["record"])
+        self.record = CheckpointRecord.model_validate(root["attributes"]["record"])
         # Only the shapes: a checkpoint does not get to choose the codecs that run.
         nodes = root["consolidated_metadata"]["metadata"]
         self._shapes = {path: tuple(node["shape"]) for path, node in nodes.items() if "shape" in node}
@@ -131,7 +131,7 @@ def write_array(folder: Path, path: str, values: np.ndarray) -> None:
     sync(file.parent)
 
 
-def write_index(folder: Path, record: Record, shapes: Mapping[str, tuple[int, ...]]) -> None:
+def write_index(folder: Path, record: CheckpointRecord, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """Complete a folder that already holds the tokenizer and every array of `shapes`."""
     group = {"zarr_format": 3, "node_type": "group"}
     nodes = dict.fromkeys(KINDS, group) | {path: _array_metadata(shape) for path, shape in shapes.items()}

@@ -15,7 +15,7 @@ def split_evenly(count: int, parts: int) -> list[range]:
     ]
 
 
-class Span(NamedTuple):
+class StageBlocks(NamedTuple):
     stage: int
     blocks: range
 
@@ -25,8 +25,10 @@ class Placement:
     stages: int
     vision: int
     prelude: int  # With the embedding.
-    core: tuple[Span, ...]  # The ring. Its first stage has the adapter.
-    coda: tuple[Span, ...]  # The final norm runs before the first and after the last, which has the head.
+    core: tuple[StageBlocks, ...]  # The ring. Its first stage has the adapter.
+    coda: tuple[
+        StageBlocks, ...
+    ]  # The final norm runs before the first and after the last, which has the head.
 
     def stages_of(self, parameter: str) -> set[int]:
         part, index = parameter.split(".")[:2]
@@ -44,14 +46,14 @@ class Placement:
 
 def literal_placement(backbone: BackboneConfig) -> Placement:
     """Vision and prelude | core | coda. The core's stage does nine tenths of the work."""
-    core, coda = Span(1, range(backbone.core_blocks)), Span(2, range(backbone.coda_blocks))
+    core, coda = StageBlocks(1, range(backbone.core_blocks)), StageBlocks(2, range(backbone.coda_blocks))
     return Placement(3, vision=0, prelude=0, core=(core,), coda=(coda,))
 
 
 def ring_placement(cost: CostModel, stages: int, mean_depth: float, tokens: int, tiles: int) -> Placement:
     """The core spread over all stages, and the rest placed by what it costs for a typical sample."""
     backbone = cost.backbone
-    core = tuple(Span(*each) for each in enumerate(split_evenly(backbone.core_blocks, stages)))
+    core = tuple(StageBlocks(*each) for each in enumerate(split_evenly(backbone.core_blocks, stages)))
     block, both_ways = cost.block(tokens, tokens**2), 1 + cost.backward
     passes = mean_depth + cost.backward * min(mean_depth, cost.grad_window)
     vision = tiles * (cost.encoder_per_tile * (1 + cost.encoder_backward) + cost.merger_per_tile * 7)
@@ -72,7 +74,7 @@ def ring_placement(cost: CostModel, stages: int, mean_depth: float, tokens: int,
 
     halves = [blocks for blocks in split_evenly(backbone.coda_blocks, min(stages, 2)) if blocks]
     options = (
-        Placement(stages, vision_stage, prelude_stage, core, tuple(map(Span, coda_stages, halves)))
+        Placement(stages, vision_stage, prelude_stage, core, tuple(map(StageBlocks, coda_stages, halves)))
         for vision_stage, prelude_stage, *coda_stages in product(range(stages), repeat=2 + len(halves))
     )
     return min(options, key=rating)

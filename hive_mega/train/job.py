@@ -87,7 +87,7 @@ def prepare_job(resolve: Resolve, ranks: int) -> Job:
         check_fp8_shapes(backbone, layout.tensor)
     _check_data(config, corpus, valid, init)
     if config.run.wandb and not find_spec("wandb"):
-        raise UserError("run.wandb needs Weights & Biases: pip install '.[wandb]'")
+        raise UserError("run.wandb needs Weights & Biases: pip install wandb")
     run.check_continues(config, corpus.fingerprint)
     job = Job(config, layout, corpus, valid, init, run)
     if (reached := run.reached_step()) > job.steps:

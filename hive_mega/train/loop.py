@@ -13,7 +13,7 @@ from hive_mega.errors import UserError
 from hive_mega.parallel.topology import Topology
 from hive_mega.schedule.hardware import TYPICAL
 from hive_mega.schedule.plan import create_planner
-from hive_mega.train.checkpoints import Checkpoints
+from hive_mega.train.checkpointer import Checkpointer
 from hive_mega.train.feed import Feed, Prefetcher, Work
 from hive_mega.train.job import Job
 from hive_mega.train.metrics import plan_metrics, speed_metrics
@@ -35,8 +35,8 @@ class Training:
         self.feed = Feed(job.corpus, self.planner, topology.place.replica, job.config)
         self.prefetcher = Prefetcher(self.feed, topology.device)
         self.trainer = Trainer(job.config, job.model, self.planner.placement, topology)
-        self.checkpoints = Checkpoints(job.run.path, self.trainer.sharded, job.corpus.tokenizer, job.config)
-        self.done = self.checkpoints.resume()
+        self.checkpointer = Checkpointer(job.run.path, self.trainer.sharded, job.corpus, job.config)
+        self.done = self.checkpointer.resume()
         if not self.done:
             self.trainer.sharded.load({"weights": job.initial_weights(topology.device)})
 
@@ -45,7 +45,7 @@ class Training:
         [progress.asked_to_stop] = self.topology.any(stop_requested())
         self._introduce()
         works = self.prefetcher.stream(range(self.done + 1, self.steps + 1))
-        with self._monitored() as record, closing(self.checkpoints):
+        with self._monitored() as record, closing(self.checkpointer):
             while not progress.is_over:
                 step = progress.step + 1
                 watchdog.begin(f"step {step}")
@@ -58,7 +58,7 @@ class Training:
 
                 watchdog.begin(f"the end of step {step}")
                 overdue, progress.asked_to_stop = self.topology.any(
-                    self.checkpoints.is_overdue(), stop_requested()
+                    self.checkpointer.is_overdue(), stop_requested()
                 )
                 self._save_if_due(progress, overdue)
         self._conclude(progress)
@@ -88,14 +88,14 @@ class Training:
         return {"valid_loss": losses, "valid_accuracy": accuracies}
 
     def _save_if_due(self, progress: Progress, overdue: bool) -> None:
-        self.checkpoints.raise_if_failed()
+        self.checkpointer.raise_if_failed()
         every = self.config.checkpoint.every
         is_due = every and (progress.is_over or overdue or progress.step % every == 0)
-        if is_due and progress.step_to_save > self.checkpoints.saved_step:
-            self.checkpoints.save(progress.step_to_save, progress.finished, background=not progress.is_over)
+        if is_due and progress.step_to_save > self.checkpointer.saved_step:
+            self.checkpointer.save(progress.step_to_save, progress.finished, background=not progress.is_over)
 
     def _conclude(self, progress: Progress) -> None:
-        run, step, saved = self.job.run, progress.step, self.checkpoints.saved_step
+        run, step, saved = self.job.run, progress.step, self.checkpointer.saved_step
         if progress.finished:
             if self.topology.is_main:
                 run.finish(step)

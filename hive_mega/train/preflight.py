@@ -22,9 +22,10 @@ from hive_mega.model.resident import storage_dtype
 from hive_mega.parallel.topology import Topology
 from hive_mega.seeds import Stream, derive_seed
 from hive_mega.train.job import Job, Resolve, prepare_job
-from hive_mega.train.launch import started
 from hive_mega.train.loop import Training
 from hive_mega.train.probes import probe_collectives, probe_device
+from hive_mega.train.run_folder import RunFolder
+from hive_mega.train.start import started
 from hive_mega.train.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,9 @@ def preflight(resolve: Resolve, watchdog: Watchdog) -> None:
     job = prepare_job(lambda dictated: _in_scratch(resolve(dictated)), watchdog.launch.ranks)
     job = replace(job, config=_shortened(job.config, job.layout.replicas))
     with started(job, watchdog.launch, watchdog) as topology:
-        _clear_scratch(job, topology)
+        # In a folder of its own, so that what a killed preflight left is never taken for a run.
+        job = replace(job, run=RunFolder(job.run.path / "trial"))
+        _clear_trial(job, topology)
         faults = [*_check_devices(job, topology)]
         if topology.launch.ranks > 1:
             rates = probe_collectives(topology)
@@ -64,7 +67,7 @@ def preflight(resolve: Resolve, watchdog: Watchdog) -> None:
         try:
             faults += _check_storage(training)
         finally:
-            _clear_scratch(job, topology)
+            _clear_trial(job, topology)
 
         watchdog.begin("the check on one rank")
         with topology.together():
@@ -87,9 +90,9 @@ def _shortened(config: Config, replicas: int) -> Config:
     return config.model_copy(update={"train": train, "depth": depth, "compile": False})
 
 
-def _clear_scratch(job: Job, topology: Topology) -> None:
+def _clear_trial(job: Job, topology: Topology) -> None:
     if topology.is_main:
-        shutil.rmtree(job.run.path / "checkpoints", ignore_errors=True)
+        shutil.rmtree(job.run.path, ignore_errors=True)
 
 
 def _check_devices(job: Job, topology: Topology) -> Iterator[str]:
@@ -115,7 +118,7 @@ def _check_devices(job: Job, topology: Topology) -> Iterator[str]:
 
 
 def _check_storage(training: Training) -> Iterator[str]:
-    checkpoints, sharded, run = training.checkpoints, training.trainer.sharded, training.job.run.path
+    checkpointer, sharded, run = training.checkpointer, training.trainer.sharded, training.job.run.path
 
     def pieces() -> list[torch.Tensor]:
         return [sharded.piece(name, kind) for name in sharded.shards for kind in sharded.kinds(name)]
@@ -124,12 +127,12 @@ def _check_storage(training: Training) -> Iterator[str]:
         return [int(piece.view(torch.int32).sum()) for piece in pieces()]
 
     saved, start = sums(), time.perf_counter()
-    checkpoints.save(1, background=False)
+    checkpointer.save(1, background=False)
     save_seconds = time.perf_counter() - start
     for piece in pieces():
         piece.zero_()
     start = time.perf_counter()
-    checkpoints.resume()
+    checkpointer.resume()
     load_seconds = time.perf_counter() - start
     size = sum(file.stat().st_size for file in checkpoint_folder(run, 1).rglob("*")) / 2**30
     log.info("checkpoint | %.3g GiB | saved in %.1f s | loaded in %.1f s", size, save_seconds, load_seconds)

@@ -92,8 +92,10 @@ class RunFolder:
 
     def begin(self, config: Config, data: str, done: int) -> None:
         if self._took_a_step():
-            if changes := describe_differences(self._saved_settings(), _as_saved(config)):
-                log.info("continuing with other settings; so far, %s", changes)
+            new = _as_saved(config)
+            for key, old in self._saved_settings().items():
+                if new.get(key) != old:
+                    log.info("%s changes from %s to %s", key, old, new.get(key))
         else:
             state = RunState(id=uuid.uuid4().hex, data=data)
             write_atomically(self._state, state.model_dump_json(), durable=True)

@@ -12,7 +12,7 @@ from hive_mega.config import ModelConfig, load_config
 from hive_mega.model import checkpoint
 from hive_mega.model.checkpoint import KINDS, Checkpoint, DamagedCheckpoint, checkpoint_folder
 from hive_mega.model.hive import HiveModel
-from hive_mega.train import checkpoints
+from hive_mega.train import checkpointer
 from hive_mega.train.host_memory import available_memory
 from hive_mega.train.packed_pass import PackedPass
 from hive_mega.train.trainer import Trainer
@@ -94,8 +94,8 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_left_alone(world, interrupte
 
 
 def have_no_memory_to_spare():
-    checkpoints.available_memory = lambda: 0
-    checkpoints.Checkpoints._take_snapshot = None
+    checkpointer.available_memory = lambda: 0
+    checkpointer.Checkpointer._take_snapshot = None
 
 
 def test_saving_by_minutes_without_spare_memory_keeps_the_final_one(world, finished):

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from hive_mega.model.checkpoint import list_checkpoints
-from hive_mega.train import checkpoints
+from hive_mega.train import checkpointer
 from hive_mega.train.trainer import Trainer
 from tests.cluster.jobs import (
     AtStep,
@@ -43,14 +43,14 @@ def die_soon(seconds):
 
 def die_after_call(name, count):
     """Of a function that a save goes through."""
-    function, calls = getattr(checkpoints, name), itertools.count(1)
+    function, calls = getattr(checkpointer, name), itertools.count(1)
 
     def fatal(*arguments):
         function(*arguments)
         if next(calls) == count:
             die()
 
-    setattr(checkpoints, name, fatal)
+    setattr(checkpointer, name, fatal)
 
 
 def fill_disk(spare):

@@ -22,6 +22,7 @@ def preflight(world, run, ranks, settings=None, plants=()):
 
 def test_a_sound_job_passes_and_its_run_is_untouched(world, interrupted):
     before = {path: path.stat().st_mtime_ns for path in interrupted.rglob("*")}
+    (interrupted / ".preflight/trial/checkpoints/step-00000001").mkdir(parents=True)  # A killed one's.
     job = preflight(world, interrupted, 2, {"parallel.pipeline": 2}).succeeded()
     topics = [line.split()[0] for line in job.text.splitlines()]
     assert topics == ["node", "collectives", "checkpoint", "loss", "English", "preflight"]

@@ -57,6 +57,7 @@ def write_settings(world, work, overrides):
         ACCOUNT=root PARTITION=local NODES=2 VENV={shlex.quote(sys.prefix)} WORK={shlex.quote(str(work))}
         INPUT=([1]={conversations} [2]={conversations} [3]={conversations})
         IMAGES=([1]={images} [2]={images} [3]={images})
+        MORE_INPUT_3=(--input {conversations} --seed 0)
         RECIPE=tiny SETTINGS=({shlex.join(overrides)}) RANKS_PER_NODE=1 TRAIN_OPTIONS=()
         PREPROCESS_TASKS=2 PREPROCESS_OPTIONS=() MAX_ATTEMPTS=2
         export OMP_NUM_THREADS=1 SLURM_TMPDIR={shlex.quote(str(work))}

@@ -15,7 +15,7 @@ from hive_mega.cli import main
 from hive_mega.data import pieces
 from hive_mega.data.pieces import Task
 from hive_mega.data.pool import parallel_map
-from hive_mega.data.preprocess import Job, Options, preprocess
+from hive_mega.data.preprocess import Options, Preprocessing, preprocess
 from hive_mega.errors import UserError
 from hive_mega.files import locked
 from tests.data.examples import (
@@ -47,7 +47,7 @@ def test_workers_do_not_change_the_result(make_data, scenes, scene_data):
 def test_an_array_of_tasks_gives_the_same_data(scenes, scene_data, tokenizer_folder, tmp_path):
     def job():
         options = Options(tokenizer=tokenizer_folder, shard_mib=0.02, workers=1)
-        return Job([scenes], tmp_path / "data", ENCODING, options)
+        return Preprocessing([scenes], tmp_path / "data", ENCODING, options)
 
     read = job().encode(Task(1, 2)).read
     with pytest.raises(UserError, match=r"tasks \[0\] of 2 have not finished"):
@@ -96,7 +96,7 @@ def test_a_killed_run_continues(
 
 
 def test_a_task_that_is_running_cannot_be_started_again(scenes, tokenizer_folder, tmp_path):
-    job = Job([scenes], tmp_path / "data", ENCODING, Options(tokenizer=tokenizer_folder))
+    job = Preprocessing([scenes], tmp_path / "data", ENCODING, Options(tokenizer=tokenizer_folder))
     job.work.mkdir(parents=True)
     with locked(job.work / f"{Task().name}.lock"), pytest.raises(UserError, match="already making"):
         job.encode(Task())

@@ -13,7 +13,7 @@ from hive_mega.config import ModelConfig, load_config
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.preprocess import preprocess
 from hive_mega.data.sample import Encoding
-from hive_mega.model.checkpoint import Checkpoint, Record, find_checkpoint, write_array, write_index
+from hive_mega.model.checkpoint import Checkpoint, CheckpointRecord, find_checkpoint, write_array, write_index
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.weights import WHOLE
 from tests.support.ranks import run_ranks
@@ -91,7 +91,7 @@ class World:
         for name, tensor in weights.items():
             write_array(world.init, f"weights/{name}", tensor.numpy())
         world.corpus.tokenizer.save(world.init)
-        record = Record(
+        record = CheckpointRecord(
             step=0, updates=0, model=world.model, max_tiles=data.max_tiles, max_tokens=data.max_tokens
         )
         write_index(

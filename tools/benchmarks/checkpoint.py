@@ -64,8 +64,8 @@ def time_ours(workload: Workload) -> dict[str, Any]:
             job.run.path.mkdir()
             job.run.begin(job.config, job.corpus.fingerprint, done=0)
         training.step(training.prefetcher.stream(range(1, 2)))
-        checkpoints = training.checkpoints
-        figures = _time_saves(checkpoints.save, lambda _: checkpoints.wait(), workload.steps, topology)
+        checkpointer = training.checkpointer
+        figures = _time_saves(checkpointer.save, lambda _: checkpointer.wait(), workload.steps, topology)
     parameters = sum(map(math.prod, training.trainer.sharded.shapes.values()))
     return {"parameters": parameters, **figures, **_size_of(list_checkpoints(job.run.path)[-1])}
 
@@ -74,9 +74,9 @@ def time_load(workload: Workload) -> dict[str, Any]:
     launch = Launch.from_environment()
     job = prepare_job(workload.config, launch.ranks)
     with connect(launch, job.layout) as topology:
-        checkpoints = Training(job, topology).checkpoints
+        checkpointer = Training(job, topology).checkpointer
         start = synchronized_clock(topology)
-        step = checkpoints.resume()
+        step = checkpointer.resume()
         return {"layout": str(job.layout), "step": step, "seconds": synchronized_clock(topology) - start}
 
 

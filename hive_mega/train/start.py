@@ -22,8 +22,7 @@ log = logging.getLogger(__name__)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def launch_job(job: Job, launch: Launch, watchdog: Watchdog | None = None) -> None:
-    watchdog = watchdog or Watchdog(launch)
+def start_job(job: Job, launch: Launch, watchdog: Watchdog) -> None:
     with started(job, launch, watchdog) as topology:
         if _has_finished(job, topology):
             log.info("%s has already finished its %d steps", job.run.path, job.steps)

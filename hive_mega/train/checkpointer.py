@@ -21,14 +21,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hive_mega.config import Config
-from hive_mega.data.tokenizer import Tokenizer
+from hive_mega.data.corpus import Corpus
 from hive_mega.errors import UserError
 from hive_mega.files import sync
 from hive_mega.model.checkpoint import (
     KINDS,
     Checkpoint,
+    CheckpointRecord,
     DamagedCheckpoint,
-    Record,
     checkpoint_folder,
     list_checkpoints,
     write_array,
@@ -59,9 +59,9 @@ class ArrayJob(NamedTuple):
         return f"{self.kind}/{self.name}"
 
 
-class Checkpoints:
-    def __init__(self, run: Path, sharded: ShardedModel, tokenizer: Tokenizer, config: Config) -> None:
-        self.run, self.sharded, self.tokenizer, self.config = run, sharded, tokenizer, config
+class Checkpointer:
+    def __init__(self, run: Path, sharded: ShardedModel, corpus: Corpus, config: Config) -> None:
+        self.run, self.sharded, self.corpus, self.config = run, sharded, corpus, config
         self.topology = sharded.topology
         self.saved_step, self.saved_at = 0, time.monotonic()
         self._snapshot: dict[ArrayJob, Tensor] = {}
@@ -104,13 +104,13 @@ class Checkpoints:
         background = background and self._has_room_for(changing)
         if background:
             pieces |= self._take_snapshot(changing)
-        data = self.config.data
-        record = Record(
+        encoding = self.corpus.encoding  # Preprocessing fixed the tiles, whatever this job's settings say.
+        record = CheckpointRecord(
             step=step,
             updates=sharded.zero.updates,
             model=sharded.model.config,
-            max_tiles=data.max_tiles,
-            max_tokens=data.max_tokens,
+            max_tiles=encoding.max_tiles,
+            max_tokens=encoding.max_tokens,
         )
         self._saving = self._thread.submit(self._write, record, pieces, final)
         self.saved_step, self.saved_at = step, time.monotonic()
@@ -143,7 +143,7 @@ class Checkpoints:
         self._snapshot = self._snapshot or {job: torch.empty(len(piece)) for job, piece in pieces.items()}
         return {job: self._snapshot[job].copy_(piece) for job, piece in pieces.items()}
 
-    def _write(self, record: Record, pieces: dict[ArrayJob, Tensor], final: bool) -> None:
+    def _write(self, record: CheckpointRecord, pieces: dict[ArrayJob, Tensor], final: bool) -> None:
         folder = checkpoint_folder(self.run, record.step)
         partial = folder.with_name(f"{folder.name}.partial")
         if self.topology.is_main:
@@ -209,8 +209,8 @@ class Checkpoints:
                 logical.index_copy_(shard.dim, shard.index, values)
         return logical
 
-    def _commit(self, partial: Path, folder: Path, record: Record, final: bool) -> None:
-        self.tokenizer.save(partial)
+    def _commit(self, partial: Path, folder: Path, record: CheckpointRecord, final: bool) -> None:
+        self.corpus.tokenizer.save(partial)
         if final:
             (partial / FINAL).touch()
         write_index(partial, record, {job.path: self.sharded.shapes[job.name] for job in self._jobs})

@@ -1,0 +1,20 @@
+"""An output folder that a command may resume in."""
+
+from pathlib import Path
+
+from hive_mega.errors import UserError
+
+
+def claim_folder(folder: Path, marker: str, arguments: str) -> None:
+    """It must be new, empty, or hold a `marker` file from these same arguments, so that nothing is mixed."""
+    record = folder / marker
+    if record.exists():
+        if record.read_text(encoding="utf-8") != arguments:
+            raise UserError(f"{folder} was made with other arguments; remove it or choose another --output")
+    elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists and is not this command's; choose another --output")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        record.write_text(arguments, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}") from None
