@@ -16,7 +16,9 @@ class DataConfig(Settings):
     max_tiles: PositiveInt = Field(2, description="Most tiles in a sample, not counting thumbnails.")
     max_tokens: PositiveInt = Field(2048, description="Most tokens in a sample; longer ones are cut.")
     shuffle_window: PositiveInt = Field(65536, description="Samples that are shuffled together.")
-    workers: NonNegativeInt = Field(4, description="Processes per rank that decode images ahead.")
+    workers: NonNegativeInt = Field(
+        4, description="Processes per rank that decode ahead; at most one a core."
+    )
     cache_dir: str | None = Field(
         None, description="Where a node keeps remote shards; none is a folder in the temporary directory."
     )

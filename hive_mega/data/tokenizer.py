@@ -183,4 +183,7 @@ def _download(name: str) -> Path:
             return Path(hf_hub_download(name, file_name))
         except Exception as error:  # The types differ between releases of the hub's client.
             failure = type(error).__name__
-    raise UserError(f"the tokenizer {name} is no file or folder, and the hub does not give it ({failure})")
+    raise UserError(
+        f"the tokenizer {name} is no file or folder, and the hub does not give it ({failure}); "
+        "name a local copy with data.tokenizer=PATH"
+    )

@@ -1,5 +1,6 @@
 """Plans steps and reads their samples, ahead of the training in worker processes."""
 
+import os
 import resource
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -63,7 +64,7 @@ class Prefetcher:
         # Each tensor on its way from a worker takes descriptors, and a large step has more than 1024.
         _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
-        self._steps, workers = range(0), feed.config.data.workers
+        self._steps, workers = range(0), min(feed.config.data.workers, len(os.sched_getaffinity(0)))
         self._loader = DataLoader(
             feed,
             batch_size=None,
