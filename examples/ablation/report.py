@@ -33,7 +33,7 @@ def write_report(experiment: Experiment, runs: list[Run]) -> str:
     totals = [map(sum, zip(*seed.merger_samples.values(), strict=True)) for seed in seeds]
     mergers = ", ".join(f"{fmean(by_seed):,.0f}" for by_seed in zip(*totals, strict=True))
     parts = [
-        f"Each cell is the mean of {len(seeds)} seeds, with the lowest and the highest. "
+        f"Seeds: {len(seeds)}. Each cell is their mean, with the lowest and the highest. "
         f"{seeds[0].questions:,} questions were asked, and {seeds[0].skipped:,} skipped.\n",
         table(f"Accuracy (%) at depth {experiment.depth}, or 1 if so trained", as_trained),
         table("Accuracy (%) at test depth", {str(depth): at(ALL, depth) for depth in size.test_depths}),

@@ -134,7 +134,8 @@ def write_array(folder: Path, path: str, values: np.ndarray) -> None:
 def write_index(folder: Path, record: CheckpointRecord, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """Complete a folder that already holds the tokenizer and every array of `shapes`."""
     group = {"zarr_format": 3, "node_type": "group"}
-    nodes = dict.fromkeys(KINDS, group) | {path: _array_metadata(shape) for path, shape in shapes.items()}
+    # Sorted: zarr loses the members of a group that do not stand together.
+    nodes = dict.fromkeys(KINDS, group) | {path: _array_metadata(shapes[path]) for path in sorted(shapes)}
     root = group | {
         "attributes": {"format_version": FORMAT_VERSION, "record": record.model_dump(mode="json")},
         "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes},

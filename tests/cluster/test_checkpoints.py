@@ -41,6 +41,17 @@ def test_stock_zarr_reads_what_is_written(unbroken, tmp_path, shape):
     np.testing.assert_array_equal(Checkpoint(tmp_path).arrays("weights")["w"].read(rows), values[rows])
 
 
+def test_stock_zarr_finds_every_array_of_a_runs_checkpoint(unbroken):
+    folder = checkpoint_folder(unbroken, 12)
+    group = zarr.open_group(folder, mode="r")
+    for kind in KINDS:
+        arrays = Checkpoint(folder).arrays(kind)
+        assert sorted(group[kind].array_keys()) == sorted(arrays) != []
+        np.testing.assert_array_equal(
+            group[f"{kind}/final_norm.weight"][:8], arrays["final_norm.weight"].read(slice(8))
+        )
+
+
 def test_the_papers_model_takes_under_2000_files(world, unbroken):
     def arrays(config):
         return len(KINDS) * len(list(HiveModel.on_meta(config).parameters()))
