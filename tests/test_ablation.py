@@ -14,7 +14,7 @@ from sizes import SIZES
 from tests.support.world import read_metrics
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "ablation" / "run.py"
-SMALLEST = ("--seeds", "1", "--scale", "0.001")
+SMALLEST = ("--seeds", "1", "--scale", "0.001", "--jobs", "3")
 
 
 def ablation(*arguments, cwd):

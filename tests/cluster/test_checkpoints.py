@@ -112,7 +112,7 @@ def have_no_memory_to_spare():
 def test_saving_by_minutes_without_spare_memory_keeps_the_final_one(world, finished):
     settings = {"train.steps": 15, "checkpoint.minutes": 1e-9, "checkpoint.keep": 2}
     job = train(world, finished, 2, settings, [have_no_memory_to_spare]).succeeded()
-    assert saved_steps(finished) == [12, 14, 15] and "train.steps is 12, not 15" in job.text
+    assert saved_steps(finished) == [12, 14, 15] and "train.steps changes from 12 to 15" in job.text
 
 
 def test_a_full_disk_is_one_line_and_harms_no_checkpoint(world, interrupted):
