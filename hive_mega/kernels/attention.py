@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from more_itertools import chunked
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 # Queries go in strips, each against the keys up to its own end, which skips most of the masked half.
 STRIP = 128
+TOGETHER = 512  # The most tokens of short sequences in one product; more would leave a CPU's cache.
 
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int) -> Tensor:
@@ -55,10 +57,10 @@ class _Strip(NamedTuple):
 
 def _strips(bounds: Tensor) -> Iterator[_Strip]:
     for length, group in groupby(pairwise(bounds.tolist()), key=lambda ends: ends[1] - ends[0]):
-        neighbours = list(group)
-        rows = slice(neighbours[0][0], neighbours[-1][1])
-        for first in range(0, length, STRIP):
-            yield _Strip(rows, len(neighbours), first, min(first + STRIP, length))
+        for neighbours in chunked(group, max(1, TOGETHER // length)):
+            rows = slice(neighbours[0][0], neighbours[-1][1])
+            for first in range(0, length, STRIP):
+                yield _Strip(rows, len(neighbours), first, min(first + STRIP, length))
 
 
 @torch.library.custom_op("hive::strip_attention", mutates_args=())

@@ -4,6 +4,7 @@ It runs the samples that hive-mega ran, with the same total of tokens times dept
 length over the whole run and padded, and all ranks share one depth per micro-batch, as Huginn trained.
 """
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,6 +124,7 @@ def _start(job: Job, baseline: Baseline, topology: Topology) -> Any:
                 # ZeRO-3's hooks break these graphs. Its cure, a leaf module, fails on a block run twice.
                 stack.get_submodule(name).compile(dynamic=True)
     torch._dynamo.config.recompile_limit = 64
+    torch._logging.set_logs(dynamo=logging.ERROR)  # ZeRO-3's hooks pass any limit, each with a long notice.
     module = WithLoss(model)
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     engine = start_engine(
