@@ -81,6 +81,7 @@ class AtStep:
     step: int
     action: object
     rank: int | None = None
+    between_saves: bool = False
 
     def __call__(self):
         take_step, taken = Training.step, []
@@ -88,6 +89,8 @@ class AtStep:
         def step(training, works):
             taken.append(training.done + len(taken) + 1)
             if taken[-1] == self.step and self.rank in (None, own_rank()):
+                if self.between_saves:
+                    training.checkpointer.wait()
                 self.action()
             return take_step(training, works)
 

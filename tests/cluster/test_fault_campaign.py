@@ -132,7 +132,8 @@ def test_a_run_survives(world, unbroken, run, tmp_path, seed):
         if attempt < 2:
             fault, action, rank, message = choose_fault(chance, ranks)
             resumed = [0, *saved_steps(run)][-2 if report else -1]
-            plants.append(AtStep(min(resumed + chance.randint(1, 7), 9), action, rank))
+            # A save in progress would remove an old checkpoint, and the disk would not be full.
+            plants.append(AtStep(min(resumed + chance.randint(1, 7), 9), action, rank, fault == "full disk"))
         print(f"campaign: seed {seed} | layout {layout} | {damage} | {fault}")
 
         job = train(world, run, ranks, settings, plants)
