@@ -77,7 +77,7 @@ def check_held_out(files: list[Path], images: Path | None) -> None:
     sources = {image for question in questions for image in question.images}
     if sum(isinstance(image, bytes) or image.is_file() for image in sources) < max(2, len(sources) / 2):
         cause = ": ".join(unread[0]) if unread else "check --images"
-        raise UserError(f"--test needs two images at least, and most of those that it names ({cause})")
+        raise UserError(f"--test must name at least two images, and most of them must exist ({cause})")
 
 
 def choose_device(size: str) -> None:
