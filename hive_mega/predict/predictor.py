@@ -37,7 +37,6 @@ class Predictor:
     def __init__(self, config: Config, layout: Layout, hardware: Hardware) -> None:
         self.config, self.layout, self.hardware = config, layout, hardware
         self.planner = create_planner(config, layout, hardware)
-        self.element_bytes = config.element_bytes
         backbone, stages = config.model.backbone, range(layout.stages)
         model = HiveModel.on_meta(ModelConfig(backbone=backbone, vision=config.model.vision))
         # Each stage's parameters on its last tensor-parallel rank, whose shards are the largest.
@@ -93,17 +92,18 @@ class Predictor:
         matrices = sum(
             len(shape) > 1 and self.config.train.trains(name) for name, shape in self.shapes[stage].items()
         )
-        moved = (self.element_bytes + 4) * self._elements(stage)[1] * (replicas - 1) / replicas
+        moved = (self.config.element_bytes + 4) * self._elements(stage)[1] * (replicas - 1) / replicas
         return moved / bandwidth + 1.5 * matrices * (replicas - 1) * hardware.hop_s
 
     def _memory_bytes(self, stage: int, program: list[Operation]) -> float:
         (elements, trained), replicas = self._elements(stage), self.layout.replicas
         fp8_copies = 2 * self.config.uses_fp8
-        weights = (self.element_bytes + fp8_copies) * elements + 4 * trained
-        optimizer = (
-            (self.element_bytes * (replicas > 1) + 16 * (not self.config.train.offload)) * trained / replicas
-        )
+        weights = (self.config.element_bytes + fp8_copies) * elements + 4 * trained
+        sharded_bytes = self.config.element_bytes * (replicas > 1) + 16 * (not self.config.train.offload)
+        optimizer = sharded_bytes * trained / replicas
         changes = [
             (-1 if op.backward else 1) * op.segment.cost.kept for op in program if isinstance(op, Compute)
         ]
-        return WORKSPACE_BYTES + weights + optimizer + self.element_bytes * np.cumsum([0, *changes]).max()
+        return (
+            WORKSPACE_BYTES + weights + optimizer + self.config.element_bytes * np.cumsum([0, *changes]).max()
+        )

@@ -26,9 +26,8 @@ class Placement:
     vision: int
     prelude: int  # With the embedding.
     core: tuple[StageBlocks, ...]  # The ring. Its first stage has the adapter.
-    coda: tuple[
-        StageBlocks, ...
-    ]  # The final norm runs before the first and after the last, which has the head.
+    # The final norm runs before the first and after the last, which has the head.
+    coda: tuple[StageBlocks, ...]
 
     def stages_of(self, parameter: str) -> set[int]:
         part, index = parameter.split(".")[:2]

@@ -1,6 +1,7 @@
 """The plan of a step. Every rank derives the same one from the length index, with no communication."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -35,7 +36,7 @@ class StepPlan:
     def supervised(self) -> int:
         return sum(member.supervised for member in self.members)
 
-    @property
+    @cached_property
     def loads(self) -> np.ndarray:
         """FLOP of each replica."""
         return np.array([self.costs[share].sum() for share in self.shares])
