@@ -15,7 +15,8 @@ setup(
     package_data={"hive_mega": ["infer/*.md", "recipes/*.yaml"]},
     install_requires=(root / "requirements.txt").read_text(encoding="utf-8"),
     extras_require={
-        "te": ["transformer-engine[pytorch]>=2.20"],
+        # From 2.13 on, its library needs cuBLAS 13.2, and this torch brings 13.1.
+        "te": ["transformer-engine[pytorch,core-cu13]==2.12.0", "torch==2.14.1"],
         "wandb": ["wandb>=0.25"],
         # lmms-eval imports filelock._api, which filelock 4.7 lacks; its MathVista imports Levenshtein.
         "eval": ["lmms-eval==0.7.3", "filelock<4", "Levenshtein"],
