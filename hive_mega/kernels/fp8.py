@@ -23,6 +23,12 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x.float() * scale.reciprocal()).to(FP8).contiguous(), scale
 
 
+def unscaled_product(a: Tensor, b: Tensor, fast_accumulation: bool) -> Tensor:
+    """a @ b.T of FP8 values, in bf16."""
+    one = torch.ones((), device=a.device)
+    return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=fast_accumulation)
+
+
 def pad_tokens(x: Tensor) -> Tensor:
     """Zero rows up to an aligned count. Always some: a branch on the count would compile twice."""
     return F.pad(x, (0, 0, 0, (x.shape[0] // ALIGNMENT + 1) * ALIGNMENT - x.shape[0]))

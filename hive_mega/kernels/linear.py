@@ -46,6 +46,12 @@ class PlainProducts:
 class PackedProducts(PlainProducts):
     """bf16 on a CPU, where oneDNN would otherwise reorder the weights in every call."""
 
+    @staticmethod
+    def suit(device: torch.device, dtype: torch.dtype) -> bool:
+        return (
+            device.type == "cpu" and dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        )
+
     def prepare(self, matrix: Tensor) -> Operand:
         return (torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), 1024),)
 

@@ -1,14 +1,25 @@
 """How fast this device multiplies large matrices: the ceiling that training is measured against."""
 
+from collections.abc import Callable
+
 import torch
 from torch.utils.benchmark import Timer
 
+from hive_mega.kernels.fp8 import FP8, unscaled_product
+from hive_mega.kernels.linear import PackedProducts
+
 
 def matrix_flop_per_s(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
-    """The better of two operand layouts, each sustained for half of `seconds`."""
+    """The best of the ways to lay out the operands, each sustained for its share of `seconds`."""
     size = 8192 if device.type == "cuda" else 2048
-    a, b = torch.randn(2, size, size, dtype=dtype, device=device)
-    timers = (
-        Timer("a @ b", globals={"a": a, "b": each}, num_threads=torch.get_num_threads()) for each in (b, b.T)
+    a, b = torch.randn(2, size, size, device=device).to(dtype)
+    ways: list[Callable[[], object]] = [lambda: a @ b, lambda: a @ b.T]
+    if dtype == FP8:
+        ways = [lambda: unscaled_product(a, b, fast_accumulation=True)]
+    elif PackedProducts.suit(device, dtype):
+        packed = PackedProducts().prepare(b)
+        ways.append(lambda: PackedProducts().multiply(a, packed))
+    timers = (Timer("way()", globals={"way": way}, num_threads=torch.get_num_threads()) for way in ways)
+    return (
+        2 * size**3 / min(timer.blocked_autorange(min_run_time=seconds / len(ways)).mean for timer in timers)
     )
-    return 2 * size**3 / min(timer.blocked_autorange(min_run_time=seconds / 2).median for timer in timers)

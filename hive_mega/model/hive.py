@@ -73,14 +73,21 @@ class HiveModel(nn.Module):
         initial_state: Tensor | None = None,
         tiles: Tensor | None = None,
         grad_window: int = 8,
+        image_rows: Tensor | None = None,
+        scored_rows: Tensor | None = None,
     ) -> HiveOutput:
-        """input_ids: (rows, tokens), padded on the right. tiles: uint8 (tiles, 3, side, side), in order."""
+        """input_ids: (rows, tokens), padded on the right. tiles: uint8 (tiles, 3, side, side), in order.
+
+        The last two index the flattened tokens. `image_rows` spares a GPU the search for the image tokens,
+        and `scored_rows` limits the logits to those tokens.
+        """
         positions = torch.arange(input_ids.shape[1], device=input_ids.device)
         context = DenseContext(rotation_at(positions, self.config.backbone))
-        image_rows, visual_tokens, cues = None, None, []
+        visual_tokens, cues = None, []
         if tiles is not None and len(tiles):
             assert self.vision is not None and self.config.image_token is not None, "this model cannot see"
-            image_rows = (input_ids == self.config.image_token).flatten().nonzero()[:, 0]
+            if image_rows is None:
+                image_rows = (input_ids == self.config.image_token).flatten().nonzero()[:, 0]
             visual_tokens, patches = self.vision(tiles)
             cues = [self.vision.mergers[tap](patches[tap]) for tap in cue_taps(depth, len(patches))]
 
@@ -92,7 +99,9 @@ class HiveModel(nn.Module):
                 if image_rows is not None and iteration < len(cues):
                     cued = embedded.flatten(0, 1).index_add(0, image_rows, cues[iteration]).view_as(embedded)
                 state = self.core(self.adapter_state(state) + self.adapter_input(cued), context)
-        return HiveOutput(self.vocabulary.logits(self.read_out(state, context)), state)
+        hidden = self.read_out(state, context)
+        scored = hidden if scored_rows is None else hidden.flatten(0, 1)[scored_rows]
+        return HiveOutput(self.vocabulary.logits(scored), state)
 
     def embed(self, input_ids: Tensor, image_rows: Tensor | None, visual_tokens: Tensor | None) -> Tensor:
         """The prelude's input. `image_rows` index the flattened tokens."""

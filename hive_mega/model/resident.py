@@ -32,9 +32,7 @@ def choose_products(precision: Precision, device: torch.device, compiled: bool) 
         if not on_cpu and torch.cuda.get_device_capability(device) < (8, 9):
             raise UserError(f"the {torch.cuda.get_device_name(device)} has no FP8; use precision=bf16")
         return Fp8Products(compiled)
-    if precision == "bf16" and on_cpu and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return PackedProducts()
-    return PlainProducts()
+    return PackedProducts() if PackedProducts.suit(device, storage_dtype(precision)) else PlainProducts()
 
 
 def make_resident(module: nn.Module, products: Products) -> None:

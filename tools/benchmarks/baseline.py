@@ -1,175 +1,167 @@
-"""The best that a user can assemble today: the plain model with compiled blocks, in bf16, on stock DeepSpeed.
+"""The best that a user can assemble today: the plain model with compiled blocks, on stock DeepSpeed.
 
-It runs the samples that hive-mega ran, with the same total of tokens times depth. They are grouped by
+It runs the samples that hive-mega runs, with the same total of tokens times depth. They are grouped by
 length over the whole run and padded, and all ranks share one depth per micro-batch, as Huginn trained.
 """
 
-import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import deepspeed
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader
 
-from benchmarks.timing import compiled_graphs, synchronized_clock
-from benchmarks.workload import Workload
+from hive_mega.data.sample import Sample
 from hive_mega.model.hive import HiveModel
-from hive_mega.parallel.launcher import Launch
-from hive_mega.parallel.topology import Topology, connect
+from hive_mega.model.resident import storage_dtype
+from hive_mega.parallel.topology import Topology
 from hive_mega.parallel.zero import start_engine
 from hive_mega.schedule.depths import draw_depths
-from hive_mega.schedule.layout import Layout
 from hive_mega.train.fast_path import Recomputed
-from hive_mega.train.job import Job, prepare_job
-
-IGNORED = -100
+from hive_mega.train.job import Job
 
 
 @dataclass(frozen=True)
 class Baseline:
     zero_stage: int
-    rows: int  # Samples in a rank's micro-batch.
-    recompute: bool = False
     torchao_fp8: bool = False
+    recompute: bool = False
+
+
+BASELINES = {f"zero{stage}": Baseline(stage) for stage in (1, 2, 3)}
+FP8_BASELINES = {f"fp8_zero{stage}": Baseline(stage, torchao_fp8=True) for stage in (1, 2, 3)}
+
+
+class Group(NamedTuple):
+    """All ranks' samples of one micro-batch, longest first."""
+
+    ids: np.ndarray
+    depth: int
+
+
+class PaddedBatch(NamedTuple):
+    input_ids: Tensor
+    tiles: Tensor
+    image_rows: Tensor
+    scored_rows: Tensor
+    targets: Tensor
 
 
 class WithLoss(nn.Module):
-    def __init__(self, model: HiveModel) -> None:
+    def __init__(self, model: HiveModel, grad_window: int) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.grad_window = model, grad_window
 
-    def forward(
-        self, input_ids: Tensor, labels: Tensor, tiles: Tensor, depth: int, grad_window: int
-    ) -> Tensor:
-        logits = self.model(input_ids, depth, tiles=tiles, grad_window=grad_window).logits
-        return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), ignore_index=IGNORED)
-
-
-def time_baseline(workload: Workload, baseline: Baseline) -> dict[str, Any] | None:
-    """None if it does not fit in memory."""
-    launch = Launch.from_environment()
-    job = prepare_job(workload.changed("parallel.tensor=1", "parallel.pipeline=1").config, launch.ranks)
-    with connect(launch, Layout(launch.ranks)) as topology:
-        try:
-            return _time(job, workload.steps, baseline, topology)
-        except torch.OutOfMemoryError:
-            return None
-
-
-def _time(job: Job, steps: int, baseline: Baseline, topology: Topology) -> dict[str, Any]:
-    engine = _start(job, baseline, topology)
-    rank, ranks = topology.launch.rank, topology.launch.ranks
-    timed = _micro_batches(job, range(2, steps + 2), baseline.rows * ranks)
-    loader: DataLoader = DataLoader(
-        job.corpus,  # type: ignore[arg-type]
-        batch_sampler=[ids[rank::ranks].tolist() for ids, _ in 2 * timed],
-        collate_fn=_pad,
-        num_workers=job.config.data.workers,
-        multiprocessing_context="fork" if job.config.data.workers else None,
-        pin_memory=topology.device.type == "cuda",
-    )
-    batches = iter(loader)
-
-    def run(depths: list[int], grad_window: int) -> float:
-        for depth in depths:
-            tensors = [tensor.to(topology.device, non_blocking=True) for tensor in next(batches)]
-            engine.backward(engine(*tensors, depth, grad_window))
-            engine.step()
-        return synchronized_clock(topology)
-
-    # It warms up on the very shapes that are timed, with one iteration of either kind.
-    start = run([2] * len(timed), grad_window=1)
-    graphs = compiled_graphs()
-    seconds = run([depth for _, depth in timed], job.config.depth.grad_window) - start
-    tokens = [job.corpus.lengths(ids).tokens for ids, _ in timed]
-    padded = sum(baseline.rows * each[r::ranks].max() for each in tokens for r in range(ranks))
-    return {
-        "tokens_per_s": int(np.sum(tokens)) / seconds,
-        "seconds": seconds,
-        "rows": baseline.rows,
-        "recompute": baseline.recompute,
-        "padding_share": 1 - int(np.sum(tokens)) / int(padded),
-        "recompilations": compiled_graphs() - graphs,
-    }
-
-
-def _start(job: Job, baseline: Baseline, topology: Topology) -> Any:
-    config, train = job.config, job.config.train
-    model = HiveModel.from_weights(
-        job.model, job.initial_weights(topology.device), torch.bfloat16, topology.device
-    )
-    assert model.vision is not None
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(train.trains(name))
-    if baseline.torchao_fp8:
-        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-        convert_to_float8_training(
-            model,
-            config=Float8LinearConfig(pad_inner_dim=True),  # Token counts are seldom multiples of 16.
-            module_filter_fn=lambda _, name: not name.startswith("vision."),
+    def forward(self, batch: PaddedBatch, depth: int) -> Tensor:
+        output = self.model(
+            batch.input_ids, depth, None, batch.tiles, self.grad_window, batch.image_rows, batch.scored_rows
         )
-        for adapter in (model.adapter_state, model.adapter_input) if config.compile else ():
-            adapter.compile(dynamic=True)
+        return F.cross_entropy(output.logits, batch.targets)
+
+
+class BaselineTrainer:
+    def __init__(self, job: Job, baseline: Baseline, topology: Topology) -> None:
+        self.job, self.topology = job, topology
+        self.row_multiple = 16 if baseline.torchao_fp8 else 1  # Cheaper than padding in each product.
+        train, dtype = job.config.train, storage_dtype(job.config.precision)
+        model = HiveModel.from_weights(
+            job.model, job.initial_weights(topology.device), dtype, topology.device
+        )
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(train.trains(name))
+        _accelerate(model, baseline, job.config.compile)
+        module = WithLoss(model, job.config.depth.grad_window)
+        if baseline.zero_stage == 3:
+            # Its hooks would break the blocks' graphs, and gather the core anew in every iteration.
+            deepspeed.utils.set_z3_leaf_modules(module, [HiveModel])
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self.engine = start_engine(
+            module,
+            torch.optim.AdamW(trained, train.lr, train.betas, weight_decay=train.weight_decay, fused=True),
+            {
+                "train_micro_batch_size_per_gpu": 1,
+                "train_batch_size": train.global_batch,
+                "bf16": {"enabled": dtype == torch.bfloat16},
+                "gradient_clipping": train.clip,
+                "zero_allow_untested_optimizer": True,
+                "zero_optimization": {
+                    "stage": baseline.zero_stage,
+                    "overlap_comm": topology.device.type == "cuda",
+                    "memory_efficient_linear": False,  # Its F.linear breaks compiled graphs.
+                },
+            },
+        )
+
+    def use_rows(self, rows: int) -> None:
+        """Between two optimizer steps: the samples in a rank's micro-batch from now on."""
+        self.engine.set_train_micro_batch_size(rows)
+        self.engine.set_train_batch_size(self.job.config.train.global_batch)
+        self.engine.micro_steps = 0
+
+    def micro_step(self, batch: PaddedBatch, depth: int) -> Tensor:
+        on_device = PaddedBatch(*(each.to(self.topology.device, non_blocking=True) for each in batch))
+        loss = self.engine(on_device, depth)
+        self.engine.backward(loss)
+        self.engine.step()
+        return loss.detach()
+
+    def pad(self, samples: Sequence[Sample]) -> PaddedBatch:
+        length = -(-max(len(sample.input_ids) for sample in samples) // self.row_multiple) * self.row_multiple
+
+        def padded(rows: Any, filler: Any) -> np.ndarray:
+            return np.stack([np.pad(row, (0, length - len(row)), constant_values=filler) for row in rows])
+
+        special = self.job.corpus.tokenizer.special
+        ids = padded((sample.input_ids.astype(np.int64) for sample in samples), special.begin_text)
+        supervised = padded((sample.supervised for sample in samples), False) & (np.arange(length) > 0)
+        tiles = np.concatenate([sample.tiles for sample in samples])
+        columns = (
+            ids,
+            tiles,
+            np.flatnonzero(ids == special.image),
+            np.flatnonzero(supervised) - 1,
+            ids[supervised],
+        )
+        return PaddedBatch(*map(torch.from_numpy, columns))
+
+
+def _accelerate(model: HiveModel, baseline: Baseline, compiled: bool) -> None:
+    assert model.vision is not None
+    if baseline.torchao_fp8:
+        from torchao.float8 import convert_to_float8_training
+
+        convert_to_float8_training(model, module_filter_fn=lambda _, name: not name.startswith("vision."))
+        for adapter in (model.adapter_state, model.adapter_input) if compiled else ():
+            adapter.compile(dynamic=True, fullgraph=True)
     for stack in (model.prelude, model.core, model.coda, model.vision.encoder.blocks):
         for name, block in list(stack.named_children()):
             if baseline.recompute:
                 stack.set_submodule(name, Recomputed(block))
-            if config.compile:
-                # ZeRO-3's hooks break these graphs. Its cure, a leaf module, fails on a block run twice.
-                stack.get_submodule(name).compile(dynamic=True)
+            if compiled:
+                stack.get_submodule(name).compile(dynamic=True, fullgraph=True)
     torch._dynamo.config.recompile_limit = 64
-    torch._logging.set_logs(dynamo=logging.ERROR)  # ZeRO-3's hooks pass any limit, each with a long notice.
-    module = WithLoss(model)
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    engine = start_engine(
-        module,
-        torch.optim.AdamW(trained, train.lr, train.betas, weight_decay=train.weight_decay, fused=True),
-        {
-            "train_micro_batch_size_per_gpu": baseline.rows,
-            "train_batch_size": train.global_batch,
-            "bf16": {"enabled": True},
-            "gradient_clipping": train.clip,
-            "zero_allow_untested_optimizer": True,
-            "zero_optimization": {"stage": baseline.zero_stage},
-        },
-    )
-    if baseline.zero_stage == 3:  # These are read without their module being called.
-        for parameter in (model.vocabulary.weight, *model.vision.encoder.parameters(recurse=False)):
-            deepspeed.zero.register_external_parameter(module, parameter)
-    return engine
 
 
-def _micro_batches(job: Job, steps: range, size: int) -> list[tuple[np.ndarray, int]]:
-    """The ids of all ranks' samples, with their one depth."""
-    config, batch = job.config, job.config.train.global_batch
-    order = job.corpus.order(config.run.seed)
-    ids = np.concatenate([order.batch(step, batch) for step in steps])
+def group_by_length(job: Job, steps: Sequence[int], size: int) -> list[Group]:
+    """The samples of these steps, in groups of `size`."""
+    config, order = job.config, job.corpus.order(job.config.run.seed)
+    ids = np.concatenate([order.batch(step, config.train.global_batch) for step in steps])
     depths = np.concatenate([draw_depths(config, step) for step in steps])
     tokens = job.corpus.lengths(ids).tokens
-    micro_batches, owed = [], 0
-    for group in np.argsort(-tokens, kind="stable").reshape(-1, size):
-        owed += int(tokens[group] @ depths[group])
-        depth = max(1, round(owed / tokens[group].sum()))
-        owed -= depth * int(tokens[group].sum())
-        micro_batches.append((ids[group], depth))
-    return micro_batches
+    groups, owed = [], 0
+    for members in np.argsort(-tokens, kind="stable").reshape(-1, size):
+        owed += int(tokens[members] @ depths[members])
+        depth = max(1, round(owed / tokens[members].sum()))
+        owed -= depth * int(tokens[members].sum())
+        groups.append(Group(ids[members], depth))
+    return groups
 
 
-def _pad(samples: list[Any]) -> tuple[Tensor, Tensor, Tensor]:
-    ids = [torch.from_numpy(sample.input_ids).long() for sample in samples]
-    labels = [
-        each.where(torch.from_numpy(sample.supervised), IGNORED)
-        for each, sample in zip(ids, samples, strict=True)
-    ]
-    tiles = torch.from_numpy(np.concatenate([sample.tiles for sample in samples]))
-    return (
-        pad_sequence(ids, batch_first=True),
-        pad_sequence(labels, batch_first=True, padding_value=IGNORED),
-        tiles,
-    )
+def speedups(ours: float, rates: dict[str, float]) -> dict[str, float]:
+    """Our rate over the fastest of each family of baselines."""
+    families = {"speedup": BASELINES, "speedup_zero3": ["zero3"], "speedup_fp8_baseline": FP8_BASELINES}
+    fastest = {key: max(rates.get(name, 0) for name in names) for key, names in families.items()}
+    return {key: ours / rate for key, rate in fastest.items() if rate}

@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     size, overrides = ("sixth", CPU_MODEL) if arguments.size == "200M" else (arguments.size, ())
-    options = argparse.Namespace(size=size, stage=3, steps=arguments.saves, input=None, tokenizer=None)
+    options = argparse.Namespace(size=size, stage=3, steps=arguments.saves, input=None, tokens=None)
+    options.tokenizer = None
     options.overrides = [*overrides, "compile=false", "train.global_batch=2", "depth.fixed=1"]
     with tempfile.TemporaryDirectory(dir=arguments.folder.resolve(), prefix="hive-benchmark-") as folder:
         workload = create_workload(options, Path(folder))

@@ -24,6 +24,7 @@ from hive_mega.model.hive import HiveModel
 IMAGE_TOKEN = 0
 WARM_UP_TOKENS = 4
 ROUND_TOKENS = 6
+SUSTAINED_SECONDS = 0.25
 BLOCK_BYTES = 2**31  # Far more than any cache holds.
 
 
@@ -36,7 +37,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--prompt-tokens", type=int, default=400)
-    parser.add_argument("--rounds", type=int, default=7, help=f"of {ROUND_TOKENS} timed tokens each")
+    parser.add_argument("--rounds", type=int, default=15, help=f"of {ROUND_TOKENS} timed tokens each")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -50,24 +51,25 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     seconds_per_token(tokens, WARM_UP_TOKENS)
     # In turns, since a shared machine's bandwidth changes from one second to the next.
     rounds = [
-        (
-            seconds_per_token(tokens, ROUND_TOKENS),
-            BLOCK_BYTES / min(each.timeit(1).median for each in readers),
-        )
-        for _ in range(arguments.rounds)
+        (seconds_per_token(tokens, ROUND_TOKENS), best_bandwidth(readers)) for _ in range(arguments.rounds)
     ]
+    bandwidth = max(bandwidth for _, bandwidth in rounds)
     must_read = bytes_to_read(engine.model, arguments.depth, len(ids) + decoding.max_new_tokens // 2)
-    shares = [must_read / seconds / bandwidth for seconds, bandwidth in rounds]
+    shares = [must_read / seconds / bandwidth for seconds, _ in rounds]
     return {
         "device": device_name(),
         "width": engine.backbone.width,
         "tokens_per_s": 1 / median(seconds for seconds, _ in rounds),
         "gb_per_token": must_read / 1e9,
-        "memory_gb_per_s": median(bandwidth for _, bandwidth in rounds) / 1e9,
+        "memory_gb_per_s": bandwidth / 1e9,
         "ceiling_share": median(shares),
         "ceiling_share_least": min(shares),
         "ceiling_share_most": max(shares),
     }
+
+
+def best_bandwidth(readers: list[Timer]) -> float:
+    return BLOCK_BYTES / min(each.blocked_autorange(min_run_time=SUSTAINED_SECONDS).mean for each in readers)
 
 
 def seconds_per_token(tokens: Iterator[object], count: int) -> float:

@@ -1,9 +1,8 @@
-"""Questions per second in batches and with early exit, beside answering one at a time at a fixed depth."""
+"""Questions per second in batches, beside answering one at a time; and early exit's time per iteration."""
 
 import argparse
 import time
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -36,9 +35,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     runs = {
         "one_at_a_time": measure(Engine(model, batch_size=1), prompts, fixed),
         "batched": measure(engine, prompts, fixed),
-        "early_exit": measure(engine, prompts, adaptive),
         "shared_images": measure(engine, draw_prompts(engine, len(prompts), arguments.per_image), fixed),
     }
+    early = measure(engine, prompts, adaptive)
     if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9):
         runs["fp8"] = measure(Engine(random_model(arguments.size, "fp8", arguments.compile)), prompts, fixed)
     rates = {name: figures["questions_per_s"] for name, figures in runs.items()}
@@ -49,8 +48,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         **runs,
         "speedup": rates["batched"] / baseline,
         **{f"speedup_{name}": rate / baseline for name, rate in rates.items() if name != "batched"},
-        "iterations_saved": 1 - runs["early_exit"]["mean_depth"] / fixed.depth,
-        "time_saved": 1 - rates["batched"] / rates["early_exit"],
+        # The threshold is made up, so how many iterations run says nothing. What they cost does.
+        "early_exit": {
+            "share_of_iterations": early["iterations"] / runs["batched"]["iterations"],
+            "share_of_time": rates["batched"] / early["questions_per_s"],
+        },
     }
 
 
@@ -60,14 +62,16 @@ def measure(engine: Engine, prompts: Sequence[Sample], decoding: Decoding) -> di
         start = time.perf_counter()
         answers = dict(engine.continue_all(prompts, decoding))
         seconds = min(seconds, time.perf_counter() - start)
-    return {
-        "questions_per_s": len(prompts) / seconds,
-        "mean_depth": fmean(answer.depths[0] for answer in answers.values()),
-    }
+    # The first depth is that of the whole prompt.
+    iterations = sum(
+        len(prompts[index].input_ids) * answer.depths[0] + sum(answer.depths[1:])
+        for index, answer in answers.items()
+    )
+    return {"questions_per_s": len(prompts) / seconds, "iterations": iterations}
 
 
 def halfway_threshold(engine: Engine, prompt: Sample, decoding: Decoding) -> float:
-    """Random weights settle at their own pace. This lets a prompt leave about halfway, as trained ones do."""
+    """Random weights settle at their own pace. This lets a prompt leave about halfway."""
     states = engine.trajectory(prompt, decoding.changed(depth=max(2, decoding.depth // 2)))
     return norm_diff(states[-1], states[-2]).mean().item()
 

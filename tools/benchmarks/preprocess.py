@@ -1,4 +1,4 @@
-"""Preprocessing against a plain loop that decodes, tiles, tokenizes and writes with MDSWriter.
+"""Preprocessing against a plain loop that checks images, tokenizes and writes with MDSWriter.
 
 With --scaling, its time and memory on growing JSON arrays instead.
 """
@@ -22,6 +22,7 @@ from PIL import Image
 
 from hive_mega.config import STAGES, load_config
 from hive_mega.data.chat import ChatTemplate
+from hive_mega.data.images import checked_size
 from hive_mega.data.preprocess import preprocess
 from hive_mega.data.records import ImageFolder, parse_record
 from hive_mega.data.sample import Encoding
@@ -85,25 +86,20 @@ def _compare(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _plain_loop(file: Path, images: Path, output: Path, tokenizer: Tokenizer, encoding: Encoding) -> None:
-    """It stores the files' bytes as we do; storing its tiles would only slow it."""
+    """Our job, in one process: it checks each image as cheaply as we do, and leaves the tiles to the loader."""
     from streaming import MDSWriter
 
-    template, size = ChatTemplate(tokenizer), encoding.tile_size
+    template = ChatTemplate(tokenizer)
     with MDSWriter(out=str(output), columns=dict.fromkeys(("ids", "mask", "images"), "bytes")) as writer:
         for row in json.loads(file.read_bytes()):
             messages, sources = parse_record(row, ImageFolder(images, allow_outside=True))
             paths, image_tokens = [source for source in sources if isinstance(source, Path)], []
-            for path in paths:
-                image = Image.open(path).convert("RGB")
-                grid = choose_grid(*image.size, max(1, encoding.max_tiles // len(paths)), size)
-                whole = image.resize((grid.columns * size, grid.rows * size))
-                corners = [(x * size, y * size) for y in range(grid.rows) for x in range(grid.columns)]
-                tiles = [whole.crop((x, y, x + size, y + size)) for x, y in corners]
-                tiles += [image.resize((size, size))] if len(tiles) > 1 else []
-                image_tokens.append(len(tiles) * encoding.tokens_per_tile)
+            contents = [path.read_bytes() for path in paths]
+            for size in map(checked_size, contents):
+                grid = choose_grid(*size, max(1, encoding.max_tiles // len(paths)), encoding.tile_size)
+                image_tokens.append(grid.tiles * encoding.tokens_per_tile)
             ids, mask = template.encode(messages, image_tokens, prompt=False)
-            content = b"".join(path.read_bytes() for path in paths)
-            writer.write({"ids": ids.tobytes(), "mask": mask.tobytes(), "images": content})
+            writer.write({"ids": ids.tobytes(), "mask": mask.tobytes(), "images": b"".join(contents)})
 
 
 def _measure_scale(folder: Path, records: int, arguments: argparse.Namespace) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from itertools import chain
 from typing import Any
 
 import psutil
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from benchmarks.workload import Workload
 from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.topology import Topology, connect
-from hive_mega.train.job import prepare_job
+from hive_mega.train.job import Job, prepare_job
 from hive_mega.train.loop import Training
 
 
@@ -19,28 +20,36 @@ def time_training(workload: Workload) -> dict[str, Any]:
     launch = Launch.from_environment()
     job = prepare_job(workload.config, launch.ranks)
     with connect(launch, job.layout) as topology:
-        training = Training(job, topology)
-        works = training.prefetcher.stream(range(1, workload.steps + 2))
-        training.step(works)
-        first_step_seconds = time.time() - psutil.Process().create_time()
-        graphs, start = compiled_graphs(), synchronized_clock(topology)
-        steps = [training.step(works) for _ in range(workload.steps)]
-        seconds = synchronized_clock(topology) - start
+        return time_steps(warmed_up(job, topology)[0], range(2, workload.steps + 2))
+
+
+def warmed_up(job: Job, topology: Topology) -> tuple[Training, float]:
+    """After its first step, with the seconds from the process's start to there."""
+    training = Training(job, topology)
+    training.step(training.prefetcher.stream(range(1, 2)))
+    return training, time.time() - psutil.Process().create_time()
+
+
+def time_steps(training: Training, numbers: range) -> dict[str, Any]:
+    works = training.prefetcher.stream(numbers)
+    if training.config.data.workers:  # In a run they have read ahead during the step before.
+        works = chain([next(works)], works)
+    graphs, start = compiled_graphs(), synchronized_clock(training.topology)
+    steps = [training.step(works) for _ in numbers]
+    seconds = synchronized_clock(training.topology) - start
     phases: Counter[str] = Counter()
     for step in steps:
         phases.update(step["seconds"])
+    tokens = sum(step["tokens"] for step in steps)
     teraflop = sum(step["tflops_per_rank"] * step["step_seconds"] for step in steps)
     return {
-        "tokens_per_s": sum(step["tokens"] for step in steps) / seconds,
+        "tokens_per_s": tokens / seconds,
         "tflops_per_rank": teraflop / seconds,
         "compute_tflops": teraflop / phases["compute"],
-        "tokens_per_sample": sum(step["tokens"] for step in steps)
-        / len(steps)
-        / job.config.train.global_batch,
+        "tokens_per_sample": tokens / len(steps) / training.config.train.global_batch,
         "seconds": seconds,
         "time_share": {phase: spent / seconds for phase, spent in phases.items()},
         "memory_gib": steps[-1]["memory_gib"],
-        "first_step_seconds": first_step_seconds,
         "recompilations": compiled_graphs() - graphs,
     }
 

@@ -3,89 +3,123 @@
 import argparse
 import logging
 import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
-from torch.multiprocessing.spawn import ProcessException
 
-from benchmarks.baseline import Baseline, time_baseline
-from benchmarks.ranks import run_on_ranks
-from benchmarks.timing import time_training
+from benchmarks.baseline import BASELINES, FP8_BASELINES, Baseline, speedups
+from benchmarks.ranks import Ranks
+from benchmarks.turns import baseline_turn, level_cpu_kernels, our_turn
 from benchmarks.workload import Workload, add_workload_arguments, create_workload
 from hive_mega.errors import UserError
-from hive_mega.kernels.matrix_rate import matrix_flop_per_s
-from hive_mega.parallel.launcher import Launch
-from hive_mega.parallel.topology import connect
-from hive_mega.schedule.layout import Layout
 
 log = logging.getLogger("hive_mega.benchmark")
 
-# Fewer rows pad less. ZeRO-3 gathers the core in each iteration of each micro-batch, so it wants more.
-ROWS = {"zero3": [4], "zero2": [2, 4], "fp8": [2, 4]}
+Turn = dict[str, Any]
+
+
+@dataclass
+class Contender:
+    ranks: Ranks
+    level_kernels: bool
+    turns: list[Turn] = field(default_factory=list)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self.level_kernels:
+            self.ranks.call(level_cpu_kernels)
+        result = self.ranks.call(function, *arguments)
+        if torch.cuda.is_available():  # A GPU holds one contender at a time.
+            self.ranks.close()
+        return result
+
+    def middle_turn(self) -> Turn:
+        return sorted(self.turns, key=lambda turn: turn["tflops_per_rank"])[len(self.turns) // 2]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workload_arguments(parser)
     add, gpus = parser.add_argument, torch.cuda.device_count()
+    parser.set_defaults(steps=3 if gpus else 1)
     add("--ranks", type=int, default=1 if gpus else 2)
-    add("--rows", type=int, nargs="+", help="the baselines' micro-batch sizes; the best counts")
-    baselines = ["zero3", "zero2", "fp8"]
-    add("--baselines", nargs="*", choices=baselines, default=baselines if gpus else baselines[:2])
+    add("--rounds", type=int, default=3, help="in each, every contender takes --steps steps")
+    add("--rows", type=int, nargs="+", default=[1, 2, 4] if gpus else [2, 4], help="the baselines' sizes")
+    every = [*BASELINES, *FP8_BASELINES]
+    add("--baselines", nargs="*", choices=every, default=every if gpus else list(BASELINES))
+    add("--level-kernels", action="store_true", help="on a CPU, give both sides the same kernels")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    ranks, on_gpu = arguments.ranks, torch.cuda.is_available()
-    if "fp8" in arguments.baselines and not find_spec("torchao"):
-        raise UserError("the fp8 baseline needs torchao, which `make install` brings")
-    with tempfile.TemporaryDirectory() as folder:
+    rounds, steps = arguments.rounds, arguments.steps
+    if min(rounds, arguments.ranks, *arguments.rows) < 1:
+        raise UserError("--rounds, --ranks and --rows must be at least 1")
+    if FP8_BASELINES.keys() & arguments.baselines and not find_spec("torchao"):
+        raise UserError("the FP8 baselines need torchao, which `make install` brings")
+    arguments.steps *= rounds
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         workload = create_workload(arguments, Path(folder))
-        rows = {name: arguments.rows or ROWS[name] for name in arguments.baselines}
-        batch = workload.config().train.global_batch
-        if any(batch % (ranks * count) for counts in rows.values() for count in counts):
+        config = workload.config()
+        if arguments.baselines and any(
+            config.train.global_batch % (arguments.ranks * rows) for rows in arguments.rows
+        ):
             raise UserError("the baselines need train.global_batch to be a multiple of --ranks times --rows")
-        log.info("timing hive-mega")
-        ours = run_on_ranks(ranks, time_training, workload)
-        matrix_tflops = run_on_ranks(ranks, _matrix_tflops)
-        baselines = {name: _best(name, workload, ranks, rows[name]) for name in arguments.baselines}
+        ours, *others = (
+            Contender(running.enter_context(closing(Ranks(arguments.ranks))), arguments.level_kernels)
+            for _ in range(1 + len(arguments.baselines))
+        )
+        baselines = dict(zip(arguments.baselines, others, strict=True))
+        for round in range(rounds):
+            log.info("round %d of %d", round + 1, rounds)
+            ours.turns.append(
+                ours.call(our_turn, workload, range(2 + round * steps, 2 + (round + 1) * steps))
+            )
+            for name, contender in baselines.items():
+                _take_baseline_turn(contender, (BASELINES | FP8_BASELINES)[name], workload, round, arguments)
 
+    rates = [turn["tflops_per_rank"] for turn in ours.turns]
+    fitting = {name: each for name, each in baselines.items() if len(each.turns) == rounds}
+    by_round = [
+        speedups(rate, {name: each.turns[round]["tflops_per_rank"] for name, each in fitting.items()})
+        for round, rate in enumerate(rates)
+    ]
+    ceiling = max(turn["matrix_tflops"] for turn in ours.turns)
     figures = {
-        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
-        "ranks": ranks,
-        "precision": workload.config().precision,
-        "hive_mega": ours,
-        **baselines,
-        "matrix_tflops_per_rank": matrix_tflops,
-        "ceiling_share": ours["tflops_per_rank"] / matrix_tflops,
+        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
+        "ranks": arguments.ranks,
+        "precision": config.precision,
+        "hive_mega": ours.middle_turn() | {"first_step_seconds": ours.turns[0]["first_step_seconds"]},
+        **{name: fitting[name].middle_turn() if name in fitting else "does not fit" for name in baselines},
+        "matrix_tflops_per_rank": ceiling,
     }
-    speedups = {name: ours["tokens_per_s"] / each["tokens_per_s"] for name, each in baselines.items() if each}
-    bf16 = [speedups.get(name) for name in baselines if name != "fp8"]
-    if bf16 and all(bf16):
-        figures["speedup"] = min(filter(None, bf16))
-    keys = {"zero3": "speedup_zero3", "zero2": "speedup_zero2", "fp8": "speedup_fp8_baseline"}
-    return figures | {keys[name]: speedup for name, speedup in speedups.items()}
+    figures |= _with_spread("ceiling_share", [rate / ceiling for rate in rates])
+    for key in by_round[0]:
+        figures |= _with_spread(key, [each[key] for each in by_round])
+    return figures
 
 
-def _best(name: str, workload: Workload, ranks: int, row_counts: list[int]) -> dict[str, Any] | None:
-    """Where memory is short, it gets smaller micro-batches first, and recomputation only after that."""
-    zero_stage = 3 if name == "zero3" else 2
-    results: list[dict[str, Any]] = []
-    fallbacks = [(rows, False) for rows in (2, 1) if rows < min(row_counts)] + [(min(row_counts), True)]
-    for attempt, (rows, recompute) in enumerate([(rows, False) for rows in row_counts] + fallbacks):
-        if results and attempt >= len(row_counts):
-            break
-        log.info("timing the %s baseline with %d rows%s", name, rows, ", recomputing" * recompute)
-        baseline = Baseline(zero_stage, rows, recompute, torchao_fp8=name == "fp8")
-        try:
-            results += filter(None, [run_on_ranks(ranks, time_baseline, workload, baseline)])
-        except ProcessException as error:  # The other figures are still worth having.
-            log.error("the %s baseline failed: %s", name, error)
-            break
-    return max(results, key=lambda result: result["tokens_per_s"], default=None)
+def _with_spread(key: str, values: list[float]) -> dict[str, float]:
+    return {key: median(values), f"{key}_least": min(values), f"{key}_most": max(values)}
 
 
-def _matrix_tflops() -> float:
-    launch = Launch.from_environment()
-    with connect(launch, Layout(launch.ranks)) as topology:  # All ranks at once, as in training.
-        return matrix_flop_per_s(topology.device, torch.bfloat16, seconds=4) / 1e12
+def _take_baseline_turn(
+    contender: Contender, baseline: Baseline, workload: Workload, round: int, arguments: argparse.Namespace
+) -> None:
+    """The first round, which has the longest samples, finds its best size. It recomputes only if none fits."""
+    if round and not contender.turns:
+        return
+    ways = [[(rows, recompute) for rows in arguments.rows] for recompute in (False, True)]
+    for tried in [[(contender.turns[0]["rows"], contender.turns[0]["recompute"])]] if round else ways:
+        turns = [
+            contender.call(
+                baseline_turn, workload, replace(baseline, recompute=recompute), rows, round, arguments.rounds
+            )
+            for rows, recompute in tried
+        ]
+        if any(turns):
+            contender.turns.append(max(filter(None, turns), key=lambda turn: turn["tflops_per_rank"]))
+            return

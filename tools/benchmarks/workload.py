@@ -16,6 +16,7 @@ from hive_mega.config import Config, load_config
 from hive_mega.data.preprocess import preprocess
 from hive_mega.data.sample import Encoding
 from hive_mega.data.tiling import choose_grid
+from hive_mega.errors import UserError
 from hive_mega.schedule.order import Lengths
 
 PHOTO_SIZES = ((640, 480), (480, 640), (640, 427), (640, 360), (427, 640), (512, 512))
@@ -81,11 +82,17 @@ def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stage", type=int, choices=(1, 2, 3), default=3)
     add("--steps", type=int, default=2, help="timed optimizer steps")
     add("--input", nargs="+", help="real conversations, instead of drawn ones")
+    add("--tokens", type=int, help="draw samples of about this many tokens, instead of mixed lengths")
     add("--tokenizer", help="for --input (default: one trained on it)")
     add("overrides", nargs="*", metavar="KEY=VALUE")
 
 
-def create_workload(arguments: argparse.Namespace, folder: Path) -> Workload:
+def create_workload(arguments: argparse.Namespace, folder: Path, samples: int | None = None) -> Workload:
+    """Without `samples`, it draws as many as its steps take."""
+    if arguments.steps < 1:
+        raise UserError("--steps must be at least 1")
+    if arguments.input and arguments.tokens:
+        raise UserError("--tokens is for drawn samples, and --input names real ones")
     settings = SIZES[arguments.size] | {
         "model.init": "null",
         "model.vision_init": "null",
@@ -97,39 +104,55 @@ def create_workload(arguments: argparse.Namespace, folder: Path) -> Workload:
     overrides = (*(f"{key}={value}" for key, value in settings.items()), *arguments.overrides)
     workload = Workload(arguments.stage, arguments.steps, overrides)
     config = workload.config()
-    inputs = arguments.input or [
-        _write_conversations(folder, config, config.train.global_batch * (arguments.steps + 1))
-    ]
+    count = samples or config.train.global_batch * (arguments.steps + 1)
+    inputs = arguments.input or [_write_conversations(folder, config, count, arguments.tokens)]
     preprocess(inputs, folder / "data", Encoding.of(config), tokenizer=arguments.tokenizer)
     return workload
 
 
-def draw_samples(config: Config, count: int, seed: int = 0) -> list[tuple[tuple[int, int], int]]:
+def draw_samples(config: Config, count: int, tokens: int | None = None) -> list[tuple[tuple[int, int], int]]:
     """Each sample's photo size and word count. Text lengths are log-normal, as in instruction data."""
-    random = np.random.default_rng(seed)
-    words = random.lognormal(math.log(MEDIAN_TEXT_SHARE * config.data.max_tokens), 0.8, count)
-    return [(PHOTO_SIZES[random.integers(len(PHOTO_SIZES))], 2 + int(each)) for each in words]
+    random = np.random.default_rng(0)
+    if tokens is None:
+        words = random.lognormal(math.log(MEDIAN_TEXT_SHARE * config.data.max_tokens), 0.8, count)
+        return [(PHOTO_SIZES[random.integers(len(PHOTO_SIZES))], 2 + int(each)) for each in words]
+    room = {size: tokens - _tokens_without_words(config, size) for size in PHOTO_SIZES}
+    sizes = [size for size, words in room.items() if words > 2]
+    if not sizes or tokens > config.data.max_tokens:
+        least = tokens - max(room.values()) + 3
+        raise UserError(f"--tokens must be from {least} to data.max_tokens={config.data.max_tokens}")
+    drawn = [sizes[index] for index in random.integers(len(sizes), size=count)]
+    return [(size, max(2, round(room[size] * random.uniform(0.95, 1.05)))) for size in drawn]
+
+
+def _tiles(config: Config, size: tuple[int, int]) -> int:
+    return choose_grid(*size, config.data.max_tiles, config.model.vision.tile_size).tiles
+
+
+def _tokens_without_words(config: Config, size: tuple[int, int]) -> int:
+    return _tiles(config, size) * config.model.vision.tokens_per_tile + TEMPLATE_TOKENS
 
 
 def draw_lengths(config: Config, count: int) -> Lengths:
     """The length index of such samples, for simulations."""
     vision, rows = config.model.vision, []
     for size, words in draw_samples(config, count):
-        tiles = choose_grid(*size, config.data.max_tiles, vision.tile_size).tiles
-        tokens = min(tiles * vision.tokens_per_tile + words + TEMPLATE_TOKENS, config.data.max_tokens)
+        tiles = _tiles(config, size)
+        tokens = min(_tokens_without_words(config, size) + words, config.data.max_tokens)
         rows.append((tokens, min(words * 3 // 4, tokens - tiles * vision.tokens_per_tile), tiles))
     return Lengths(*np.array(rows).T)
 
 
-def _write_conversations(folder: Path, config: Config, count: int) -> Path:
+def _write_conversations(folder: Path, config: Config, count: int, tokens: int | None) -> Path:
     random, rows = np.random.default_rng(0), []
-    for index, (size, words) in enumerate(draw_samples(config, count)):
+    for index, size in enumerate(PHOTO_SIZES):
         noise = Image.fromarray(random.integers(256, size=(48, 64, 3), dtype=np.uint8))
         noise.resize(size).save(folder / f"{index}.jpg")
+    for size, words in draw_samples(config, count, tokens):
         # A question that filled the sample would leave no answer.
         asked = min(words // 4, config.data.max_tokens // 16)
         question, answer = (" ".join(random.choice(WORDS, length)) for length in (asked, words - asked))
         turns = [{"from": "human", "value": f"<image>\n{question}"}, {"from": "gpt", "value": answer}]
-        rows.append({"image": f"{index}.jpg", "conversations": turns})
+        rows.append({"image": f"{PHOTO_SIZES.index(size)}.jpg", "conversations": turns})
     (folder / "conversations.json").write_text(json.dumps(rows))
     return folder / "conversations.json"

@@ -1,0 +1,127 @@
+"""One contender's turn in a round of the training benchmark. Its ranks keep it ready for the next."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from benchmarks.baseline import Baseline, BaselineTrainer, Group, group_by_length
+from benchmarks.timing import compiled_graphs, synchronized_clock, time_steps, warmed_up
+from benchmarks.workload import Workload
+from hive_mega.kernels.attention import packed_attention
+from hive_mega.kernels.fp8 import FP8
+from hive_mega.kernels.linear import PackedProducts
+from hive_mega.kernels.matrix_rate import matrix_flop_per_s
+from hive_mega.model.blocks import DenseContext
+from hive_mega.model.resident import storage_dtype
+from hive_mega.parallel.launcher import Launch
+from hive_mega.parallel.topology import Topology, connect
+from hive_mega.schedule.hardware import TYPICAL
+from hive_mega.schedule.plan import create_planner
+from hive_mega.train.job import Job, prepare_job
+
+CEILING_SECONDS = 1.5
+
+_for_good = ExitStack()  # These processes are killed when they are no longer needed.
+
+
+def level_cpu_kernels() -> None:
+    """Takes our prepacked weights away, and gives the baseline our attention. Only CPUs have either."""
+
+    def attend(_context: DenseContext, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        rows, length = q.shape[:2]
+        bounds = torch.arange(rows + 1, dtype=torch.int32) * length
+        return packed_attention(*(x.flatten(0, 1) for x in (q, k, v)), bounds, length).view_as(q)
+
+    _for_good.enter_context(mock.patch.object(DenseContext, "attend", attend))
+    _for_good.enter_context(mock.patch.object(PackedProducts, "suit", lambda device, dtype: False))
+
+
+def our_turn(workload: Workload, steps: range) -> dict[str, Any]:
+    """The ceiling is measured before and after, on all ranks at once as in training."""
+    training, first_step_seconds = _our_training(workload)
+    config, device = training.config, training.topology.device
+    dtype = FP8 if config.uses_fp8 and device.type == "cuda" else storage_dtype(config.precision)
+    before = matrix_flop_per_s(device, dtype, CEILING_SECONDS)
+    figures = time_steps(training, steps)
+    ceiling = max(before, matrix_flop_per_s(device, dtype, CEILING_SECONDS))
+    return figures | {"first_step_seconds": first_step_seconds, "matrix_tflops": ceiling / 1e12}
+
+
+def baseline_turn(
+    workload: Workload, baseline: Baseline, rows: int, round: int, rounds: int
+) -> dict[str, Any] | None:
+    """It takes every `rounds`-th micro-batch of the whole run. None if it does not fit in memory."""
+    try:
+        trainer = _baseline_trainer(workload, baseline)
+        job = trainer.job
+        groups = group_by_length(job, range(2, workload.steps + 2), rows * trainer.topology.launch.ranks)
+        own = groups[round::rounds]
+        trainer.use_rows(rows)
+        _warm_up(trainer, own)
+        graphs = compiled_graphs()
+        seconds = _time_groups(trainer, own, lambda group: group.depth)
+    except torch.OutOfMemoryError:
+        return None
+    cost = create_planner(job.config, job.layout, TYPICAL[trainer.topology.device.type]).cost
+    lengths = [job.corpus.lengths(group.ids) for group in own]
+    flop = sum(
+        cost.training(each, np.full(len(group.ids), group.depth)).sum()
+        for each, group in zip(lengths, own, strict=True)
+    )
+    tokens = np.concatenate([each.tokens for each in lengths]).reshape(-1, rows)
+    return {
+        "tflops_per_rank": float(flop) / 1e12 / seconds / trainer.topology.launch.ranks,
+        "rows": rows,
+        "recompute": baseline.recompute,
+        "padding_share": float(1 - tokens.mean() / tokens.max(axis=1).mean()),
+        "recompilations": compiled_graphs() - graphs,
+    }
+
+
+def _connected(workload: Workload) -> tuple[Job, Topology]:
+    launch = Launch.from_environment()
+    job = prepare_job(workload.config, launch.ranks)
+    return job, _for_good.enter_context(connect(launch, job.layout))
+
+
+@cache
+def _our_training(workload: Workload) -> Any:
+    return warmed_up(*_connected(workload))
+
+
+@cache
+def _baseline_trainer(workload: Workload, baseline: Baseline) -> BaselineTrainer:
+    job, topology = _connected(workload.changed("parallel.tensor=1", "parallel.pipeline=1"))
+    return BaselineTrainer(job, baseline, topology)
+
+
+def _warm_up(trainer: BaselineTrainer, groups: list[Group]) -> None:
+    """On the very shapes that are timed, with one iteration of either kind."""
+    with mock.patch.object(trainer.engine.module, "grad_window", 1):
+        _time_groups(trainer, groups, lambda group: 2)
+
+
+def _time_groups(trainer: BaselineTrainer, groups: list[Group], depth: Callable[[Group], int]) -> float:
+    topology, workers = trainer.topology, trainer.job.config.data.workers
+    own = [group.ids.reshape(topology.launch.ranks, -1)[topology.launch.rank].tolist() for group in groups]
+    loader: DataLoader = DataLoader(
+        trainer.job.corpus,  # type: ignore[arg-type]
+        batch_sampler=[own[0], *own],
+        collate_fn=trainer.pad,
+        num_workers=workers,
+        multiprocessing_context="fork" if workers else None,
+        pin_memory=topology.device.type == "cuda",
+    )
+    batches = iter(loader)
+    next(batches)  # The workers have started.
+    start = synchronized_clock(topology)
+    for batch, group in zip(batches, groups, strict=True):
+        trainer.micro_step(batch, depth(group))
+    return synchronized_clock(topology) - start
