@@ -11,7 +11,18 @@ from hive_mega.console import configure_console
 from hive_mega.errors import UserError
 from hive_mega.parallel.launcher import prefer_expandable_segments
 
-NAMES = ("train", "fp8", "pipeline", "checkpoint", "preprocess", "loader", "decode", "eval")
+NAMES = (
+    "train",
+    "estimate",
+    "calibrate",
+    "fp8",
+    "pipeline",
+    "checkpoint",
+    "preprocess",
+    "loader",
+    "decode",
+    "eval",
+)
 
 # Here, so that spawned ranks have them before they import the libraries.
 configure_console()
