@@ -62,6 +62,9 @@ def first_step_beside_plain(world, training, ids, depths):
     actual = {
         name: sharded.piece(name, "exp_avg").cpu().view_as(each) / 0.1 for name, each in expected.items()
     }
+    for name, shard in sharded.shards.items():
+        if shard.index is not None:
+            expected[name] = expected[name][shard.index]
     return metrics, loss.item(), actual, expected
 
 

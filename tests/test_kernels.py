@@ -12,7 +12,7 @@ from hive_mega.kernels.attention import packed_attention
 from hive_mega.kernels.fp8 import Fp8Products, quantize_rows
 from hive_mega.kernels.linear import ResidentLinear
 from hive_mega.kernels.main_grad import attach_main_grad
-from hive_mega.model.resident import choose_products, prepared
+from hive_mega.model.resident import choose_products
 from hive_mega.train.fp8_check import check_fp8_kernels, check_fp8_shapes
 
 pytestmark = pytest.mark.gpu
@@ -60,15 +60,18 @@ def test_a_resident_layer_used_many_times_equals_a_plain_one(precision, toleranc
     torch.manual_seed(0)
     dtype = torch.float32 if precision == "fp32" else torch.bfloat16
     weight = torch.nn.Parameter(torch.randn(48, 32, device=DEVICE).to(dtype))
-    layer, total = ResidentLinear(weight, products_or_skip(precision)), attach_main_grad(weight)
+    gradient, layer = attach_main_grad(weight), ResidentLinear(weight, products_or_skip(precision))
     xs, upstreams = (torch.randn(40, tokens, width, device=DEVICE).to(dtype) for width in (32, 48))
-    with prepared(layer, backward=True):
-        outputs = torch.stack([layer(x) for x in xs.requires_grad_()])
-        outputs.backward(upstreams)
+    layer.prepare(backward=True)
+    gradient.total.fill_(torch.nan)  # What the step before left must not count.
+    outputs = torch.stack([layer(x) for x in xs.requires_grad_()])
+    outputs[:25].backward(upstreams[:25], retain_graph=True)
+    gradient.settle()
+    outputs[25:].backward(upstreams[25:])
     x, w, upstream = xs.detach().double(), weight.detach().double(), upstreams.double()
     assert relative_error(outputs.detach(), x @ w.T) < tolerance
     assert relative_error(xs.grad, upstream @ w) < tolerance
-    assert relative_error(total, torch.einsum("nto,nti->oi", upstream, x)) < tolerance
+    assert relative_error(gradient.finish(), torch.einsum("nto,nti->oi", upstream, x)) < tolerance
 
 
 @quick
@@ -86,14 +89,17 @@ def test_in_fp8_a_token_does_not_depend_on_its_neighbours():
     torch.manual_seed(0)
     products, x = products_or_skip("fp8"), torch.randn(5, 64, device=DEVICE).bfloat16()
     operand = products.prepare(torch.randn(32, 64, device=DEVICE).bfloat16())
-    beside_giants = products.multiply(torch.cat([x, 1e6 * x]), operand)
-    assert beside_giants[:5].equal(products.multiply(x, operand))
+    alone, beside_giants = (
+        products.multiply(products.cast(tokens), operand, forward=True)
+        for tokens in (x, torch.cat([x, 1e6 * x]))
+    )
+    assert beside_giants[:5].equal(alone)
 
 
 def test_the_start_up_check_passes_sound_fp8_and_stops_a_faulty_kernel():
     class LosesHalfTheGradient(Fp8Products):
-        def accumulate(self, total, grad, x):
-            super().accumulate(total, grad[::2], x[::2])
+        def by_channels(self, pieces):
+            return super().by_channels([(values[::2], scale[::2]) for values, scale in pieces])
 
     backbone = BackboneConfig(width=96, heads=3, mlp_width=128)
     check_fp8_kernels(backbone, products_or_skip("fp8"), DEVICE, compiled=False)

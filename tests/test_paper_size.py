@@ -1,17 +1,18 @@
 """What tiny models hide, checked at the paper's shapes on the meta device."""
 
-import math
-
 import pytest
 import torch
 
 from hive_mega import HiveModel
 from hive_mega.config import ModelConfig, load_config
 from hive_mega.model.weights import LazyTensor
+from hive_mega.parallel.buckets import share_collectives
 from hive_mega.parallel.shards import shard_of
+from hive_mega.parallel.step_weights import GATHER_ORDER, REDUCTION_ORDER
 from hive_mega.parallel.zero import GROUP_ELEMENTS, parameter_groups
 from hive_mega.schedule.hardware import H100
 from hive_mega.schedule.layout import Layout
+from hive_mega.schedule.placement import part_of
 from hive_mega.schedule.plan import create_planner
 from hive_mega.train.fp8_check import check_fp8_shapes
 
@@ -66,14 +67,24 @@ def test_each_stage_has_bounded_optimizer_groups_that_hold_each_parameter_once(s
     assert all(placement.stages_of(name) for name in PARAMETERS)
     for stage in range(stages):
         own = {name: each for name, each in PARAMETERS.items() if stage in placement.stages_of(name)}
-        groups = parameter_groups(own, CONFIG.train)
-        assert sorted(id(each) for group in groups for each in group["params"]) == sorted(
-            map(id, own.values())
-        )
-        assert all(sum(map(torch.numel, group["params"][:-1])) < GROUP_ELEMENTS for group in groups)
+        groups = parameter_groups(own, CONFIG.train, replicas=1)
+        assert sorted(name for group in groups for name in group["names"]) == sorted(own)
+        sizes = [{name: own[name].numel() for name in group["names"]} for group in groups]
+        assert all(sum(list(each.values())[:-1]) < GROUP_ELEMENTS for each in sizes)
         assert all(
-            math.prod(each.shape) > 2**19
-            for group in groups
+            min(each.values()) > 2**19
+            for each, group in zip(sizes, groups, strict=True)
             if group["weight_decay"]
-            for each in group["params"]
         )
+
+
+def test_a_step_needs_a_few_dozen_collectives_for_hundreds_of_weights():
+    groups = parameter_groups(PARAMETERS, CONFIG.train, replicas=64)
+    buckets = [
+        names
+        for group in groups
+        for names in share_collectives({name: PARAMETERS[name].numel() for name in group["names"]})
+    ]
+    assert sorted(name for names in buckets for name in names) == sorted(PARAMETERS)
+    assert len(buckets) < 60 and len(PARAMETERS) > 400
+    assert set(GATHER_ORDER) == set(REDUCTION_ORDER) == set(map(part_of, PARAMETERS))

@@ -8,9 +8,8 @@ from hive_mega.config import ModelConfig, Precision
 from hive_mega.errors import UserError
 from hive_mega.infer.token_kernels import StreamedProducts
 from hive_mega.kernels.compiling import compile_in_place
-from hive_mega.kernels.linear import ResidentLinear
 from hive_mega.model.hive import HiveModel
-from hive_mega.model.resident import choose_products, make_resident, storage_dtype
+from hive_mega.model.resident import choose_products, make_resident, resident_layers, storage_dtype
 from hive_mega.model.weights import Weights
 
 # A block runs for under a millisecond, so checks count, and on a CPU so does a fused multiply-add.
@@ -45,9 +44,8 @@ def load_model(
         products = StreamedProducts(products)
     model = HiveModel.from_weights(config, weights, storage_dtype(precision), device)
     make_resident(model.eval().requires_grad_(False), products)
-    for layer in model.modules():
-        if isinstance(layer, ResidentLinear):
-            layer.prepare(backward=False)
+    for layer in resident_layers(model):
+        layer.prepare(backward=False)
     if compiled:
         for part in (*model.prelude, model.adapter_state, *model.core, *model.coda):
             compile_in_place(part, COMPILER_OPTIONS)

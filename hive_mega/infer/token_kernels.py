@@ -5,9 +5,10 @@ Under torch.compile, products are written as sums: these fuse with the look-ups 
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from hive_mega.kernels.linear import Operand, PlainProducts, Products
+from hive_mega.kernels.linear import Products
+from hive_mega.kernels.main_grad import Operand
 
 # A core that reads from several places at once gets more of the memory's bandwidth.
 STREAMS = 8
@@ -33,18 +34,18 @@ def attend_history(q: Tensor, store: Tensor, entries: Tensor, visible: Tensor) -
     return (weights[:, :, None] @ values)[:, :, 0]
 
 
-class StreamedProducts(PlainProducts):
+class StreamedProducts(Products):
     """For compiled blocks on a CPU, whose libraries multiply a single row slowly."""
 
     def __init__(self, many_rows: Products) -> None:
         self.many_rows = many_rows
 
     def prepare(self, matrix: Tensor) -> Operand:
-        # The compiler takes a parameter's shape as fixed.
-        return nn.Parameter(matrix, requires_grad=False), self.many_rows.prepare(matrix)
+        return matrix, *self.many_rows.prepare(matrix)
 
-    def multiply(self, x: Tensor, operand: Operand) -> Tensor:
-        matrix, prepared = operand
-        if len(x) > 1 or not torch.compiler.is_compiling():
-            return self.many_rows.multiply(x, prepared)
-        return torch.cat([(part * x.float()).sum(-1) for part in matrix.chunk(STREAMS)]).to(x.dtype)[None]
+    def multiply(self, x: Operand, matrix: Operand, forward: bool) -> Tensor:
+        [rows] = x
+        if len(rows) > 1 or not torch.compiler.is_compiling():
+            return self.many_rows.multiply(x, matrix[1:], forward)
+        sums = [(part * rows.float()).sum(-1) for part in matrix[0].chunk(STREAMS)]
+        return torch.cat(sums).to(rows.dtype)[None]

@@ -1,43 +1,48 @@
-"""FP8 products with current scaling, on torch's scaled matrix product."""
+"""FP8 products with current scaling, on torch's scaled matrix product.
+
+Scales are powers of two, which shift only exponents. So a product can run unscaled, which is a GPU's fastest
+kind, and whichever fused kernel reads its result applies the scales with no further rounding.
+"""
+
+from collections.abc import Sequence
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hive_mega.kernels.linear import Operand
+from hive_mega.kernels.linear import Products
+from hive_mega.kernels.main_grad import Operand, Term
 
 FP8 = torch.float8_e4m3fn
 ALIGNMENT = 16  # The summed dimension of an FP8 product must be a multiple of this.
 _EXPONENT_BITS = 0x7F800000
 
 
+def scale_for(largest: Tensor) -> Tensor:
+    """The power of two that brings this magnitude into FP8's top binade."""
+    least_scale = largest.float().clamp(min=1e-30) / torch.finfo(FP8).max
+    return (least_scale.view(torch.int32) & _EXPONENT_BITS).view(torch.float32) * 2
+
+
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns FP8 values and each row's scale, with x close to values * scale.
 
-    A power of two shifts only exponents. So, short of underflow, how a number rounds depends neither on
-    the other tokens of its micro-batch nor on how tensor parallelism cuts its row.
+    Short of underflow, how a number rounds depends neither on the other tokens of its micro-batch nor on
+    how tensor parallelism cuts its row.
     """
-    largest = x.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-30)
-    least_scale = largest / torch.finfo(FP8).max
-    scale = (least_scale.view(torch.int32) & _EXPONENT_BITS).view(torch.float32) * 2
+    scale = scale_for(x.float().abs().amax(dim=1, keepdim=True))
     return (x.float() * scale.reciprocal()).to(FP8).contiguous(), scale
 
 
-def unscaled_product(a: Tensor, b: Tensor, fast_accumulation: bool) -> Tensor:
-    """a @ b.T of FP8 values, in bf16."""
-    one = torch.ones((), device=a.device)
-    return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=fast_accumulation)
-
-
 def pad_tokens(x: Tensor) -> Tensor:
-    """Zero rows up to an aligned count. Always some: a branch on the count would compile twice."""
-    return F.pad(x, (0, 0, 0, (x.shape[0] // ALIGNMENT + 1) * ALIGNMENT - x.shape[0]))
+    return F.pad(x, (0, 0, 0, -len(x) % ALIGNMENT))
 
 
-class Fp8Products:
+class Fp8Products(Products):
     """One scale per token and per output channel; weight gradients, which sum over tokens, per channel."""
 
-    is_fp8 = True
+    is_fp8 = defers = True
 
     def __init__(self, compiled: bool) -> None:
         self.quantize_weight = torch.compile(quantize_rows, dynamic=False) if compiled else quantize_rows
@@ -45,20 +50,39 @@ class Fp8Products:
     def prepare(self, matrix: Tensor) -> Operand:
         return self.quantize_weight(matrix)
 
-    def multiply(self, x: Tensor, operand: Operand) -> Tensor:
-        return _scaled_product(*quantize_rows(x), *operand)
+    def cast(self, x: Tensor) -> Operand:
+        return quantize_rows(x)
 
-    def accumulate(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
-        total.add_(_scaled_product(*quantize_rows(pad_tokens(grad).T), *quantize_rows(pad_tokens(x).T)))
+    def multiply(self, x: Operand, matrix: Operand, forward: bool) -> Tensor:
+        product = unscaled_product(x[0], matrix[0], fast_accumulation=forward)
+        return (product * x[1] * matrix[1].T).to(product.dtype)
+
+    def accumulate(self, total: Tensor, terms: Sequence[Term], overwrite: bool) -> None:
+        (grad, grad_scale), (x, x_scale) = map(self.by_channels, zip(*terms, strict=True))
+        self.store(total, unscaled_product(grad, x, fast_accumulation=False), grad_scale, x_scale, overwrite)
+
+    def by_channels(self, pieces: Sequence[Operand]) -> Operand:
+        """From pieces (tokens, channels) with a scale per token, (channels, all tokens) with one per channel."""
+        return quantize_rows(pad_tokens(torch.cat([values.float() * scale for values, scale in pieces])).T)
+
+    def store(
+        self, total: Tensor, product: Tensor, by_row: Tensor, by_column: Tensor, overwrite: bool
+    ) -> None:
+        (total.copy_ if overwrite else total.add_)(product * by_row * by_column.T)
 
 
-@torch.library.custom_op("hive::scaled_product", mutates_args=())
-def _scaled_product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
-    """(a * a_scale) @ (b * b_scale).T"""
-    a, b = a.contiguous(), b.contiguous()
-    return torch._scaled_mm(a, b.T, a_scale.reshape(-1, 1), b_scale.reshape(1, -1), out_dtype=torch.bfloat16)
+@torch.library.custom_op("hive::unscaled_product", mutates_args=())
+def unscaled_product(a: Tensor, b: Tensor, fast_accumulation: bool) -> Tensor:
+    """a @ b.T of FP8 values, in bf16."""
+    a, b, one = a.contiguous(), b.contiguous(), _one(a.device)
+    return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=fast_accumulation)
 
 
-@_scaled_product.register_fake
-def _(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
+@unscaled_product.register_fake
+def _(a: Tensor, b: Tensor, fast_accumulation: bool) -> Tensor:
     return a.new_empty(a.shape[0], b.shape[0], dtype=torch.bfloat16)
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), device=device)

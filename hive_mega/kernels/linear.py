@@ -1,49 +1,44 @@
 """A linear layer for weights that are used many times between two updates."""
 
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hive_mega.kernels.main_grad import main_grad
-
-Operand = tuple[Any, ...]
+from hive_mega.kernels.main_grad import Operand, Term, add_term, main_grad
 
 
-class Products(Protocol):
-    """A linear layer's matrix products in one precision."""
-
-    is_fp8: bool
-
-    def prepare(self, matrix: Tensor) -> Operand:
-        """Cast, transpose or pack `matrix` (out, in) for `multiply`."""
-
-    def multiply(self, x: Tensor, operand: Operand) -> Tensor:
-        """x @ matrix.T"""
-
-    def accumulate(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
-        """total += grad.T @ x, with `total` in fp32."""
-
-
-class PlainProducts:
-    """Products in the tensors' own precision."""
+class Products:
+    """A linear layer's matrix products, in the tensors' own precision. Subclasses have the others."""
 
     is_fp8 = False
+    defers = False  # Whether all uses of a weight in a micro-batch give it one gradient product.
 
     def prepare(self, matrix: Tensor) -> Operand:
+        """Cast, transpose or pack a weight (out, in)."""
         return (matrix,)
 
-    def multiply(self, x: Tensor, operand: Operand) -> Tensor:
-        return x @ operand[0].T
+    def cast(self, x: Tensor) -> Operand:
+        """The same for tokens (tokens, in)."""
+        return (x,)
 
-    def accumulate(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
-        if x.is_cuda or x.dtype == total.dtype:
-            _add_product(total, grad, x)
-        else:
-            total.add_(grad.T @ x)  # The CPU has no bf16 product with an fp32 result.
+    def multiply(self, x: Operand, matrix: Operand, forward: bool) -> Tensor:
+        """x @ matrix.T"""
+        return x[0] @ matrix[0].T
+
+    def accumulate(self, total: Tensor, terms: Sequence[Term], overwrite: bool) -> None:
+        """Add the terms to the fp32 `total`, or replace it with their sum."""
+        [((grad,), (x,))] = terms
+        if x.dtype == total.dtype:
+            total.addmm_(grad.T, x, beta=not overwrite)
+        elif x.is_cuda:
+            torch.addmm(total, grad.T, x, out_dtype=total.dtype, beta=int(not overwrite), out=total)
+        else:  # The CPU has no bf16 product with an fp32 result.
+            (total.copy_ if overwrite else total.add_)(grad.T @ x)
 
 
-class PackedProducts(PlainProducts):
+class PackedProducts(Products):
     """bf16 on a CPU, where oneDNN would otherwise reorder the weights in every call."""
 
     @staticmethod
@@ -55,16 +50,8 @@ class PackedProducts(PlainProducts):
     def prepare(self, matrix: Tensor) -> Operand:
         return (torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), 1024),)
 
-    def multiply(self, x: Tensor, operand: Operand) -> Tensor:
-        return _packed_product(x, operand[0])
-
-
-@torch.library.custom_op("hive::add_product", mutates_args=("total",))
-def _add_product(total: Tensor, grad: Tensor, x: Tensor) -> None:
-    if x.dtype == total.dtype:
-        total.addmm_(grad.T, x)
-    else:
-        torch.addmm(total, grad.T, x, out_dtype=total.dtype, out=total)
+    def multiply(self, x: Operand, matrix: Operand, forward: bool) -> Tensor:
+        return _packed_product(x[0], matrix[0])
 
 
 @torch.library.custom_op("hive::packed_product", mutates_args=())
@@ -76,30 +63,42 @@ _packed_product.register_fake(lambda x, packed: x.new_empty(x.shape[0], packed.s
 
 
 class ResidentLinear(nn.Module):
-    """Prepares its weight once per optimizer step, and adds its gradient straight into its main_grad."""
+    """Prepares its weight once per optimizer step, and hands its gradient straight to its main_grad."""
 
     def __init__(self, weight: Tensor, products: Products) -> None:
         super().__init__()
         self.weight = weight
         self.products = products
+        self.ticket = None
+        if gradient := main_grad(weight):
+            gradient.take_terms(products.accumulate, products.defers)
+            self.ticket = gradient.ticket
         self.release()
 
     @torch.no_grad()
     def prepare(self, backward: bool) -> None:
-        self.operand = self.products.prepare(self.weight.detach())
-        self.transposed = self.products.prepare(self.weight.detach().T) if backward else ()
-        self.weight_grad = main_grad(self.weight)
+        """Does nothing that has been done since the last `release`."""
+        self.operand = self.operand or self._prepared(self.weight.detach())
+        if backward:
+            self.transposed = self.transposed or self._prepared(self.weight.detach().T)
 
     def release(self) -> None:
         """Forget the prepared weight, so that a stale one can never be used."""
-        self.operand, self.transposed, self.weight_grad = (), (), None
+        self.operand: Operand = ()
+        self.transposed: Operand = ()
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
-            return self.products.multiply(x, self.operand)
+            return self.products.multiply(self.products.cast(x), self.operand, forward=True)
         return _ResidentProduct.apply(
-            x, self.weight, self.products, self.operand, self.transposed, self.weight_grad
+            x, self.weight, self.products, self.operand, self.transposed, self.ticket
         )
+
+    def _prepared(self, matrix: Tensor) -> Operand:
+        operand = self.products.prepare(matrix)
+        for tensor in operand:  # Or its widths would be compiled as symbols, which rules out wide loads.
+            torch._dynamo.mark_static(tensor)
+        return operand
 
 
 class _ResidentProduct(torch.autograd.Function):
@@ -111,16 +110,20 @@ class _ResidentProduct(torch.autograd.Function):
         products: Products,
         operand: Operand,
         transposed: Operand,
-        weight_grad: Tensor | None,
+        ticket: Tensor | None,
     ) -> Tensor:
-        ctx.products, ctx.transposed, ctx.weight_grad = products, transposed, weight_grad
-        if weight_grad is not None:
-            ctx.save_for_backward(x)
-        return products.multiply(x, operand)
+        ctx.products, ctx.transposed, ctx.ticket = products, transposed, ticket
+        tokens = products.cast(x)
+        if ticket is not None:
+            ctx.save_for_backward(*tokens)
+        return products.multiply(tokens, operand, forward=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.weight_grad is not None:
-            ctx.products.accumulate(ctx.weight_grad, grad, ctx.saved_tensors[0])
-        grad_x = ctx.products.multiply(grad, ctx.transposed) if ctx.needs_input_grad[0] else None
+        tokens = ctx.products.cast(grad)
+        if ctx.ticket is not None:
+            add_term(ctx.ticket, list(tokens), list(ctx.saved_tensors))
+        grad_x = (
+            ctx.products.multiply(tokens, ctx.transposed, forward=False) if ctx.needs_input_grad[0] else None
+        )
         return grad_x, None, None, None, None, None

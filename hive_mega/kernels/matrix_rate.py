@@ -18,7 +18,7 @@ def matrix_flop_per_s(device: torch.device, dtype: torch.dtype, seconds: float) 
         ways = [lambda: unscaled_product(a, b, fast_accumulation=True)]
     elif PackedProducts.suit(device, dtype):
         packed = PackedProducts().prepare(b)
-        ways.append(lambda: PackedProducts().multiply(a, packed))
+        ways.append(lambda: PackedProducts().multiply((a,), packed, forward=True))
     timers = (Timer("way()", globals={"way": way}, num_threads=torch.get_num_threads()) for way in ways)
     return (
         2 * size**3 / min(timer.blocked_autorange(min_run_time=seconds / len(ways)).mean for timer in timers)

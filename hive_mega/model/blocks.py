@@ -50,14 +50,19 @@ def rotation_at(positions: Tensor, config: BackboneConfig) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()], dim=-2)
 
 
-def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Rotate each adjacent pair of channels, in fp32.
+def rotate(x: Tensor, rotation: Tensor, apart: bool = False) -> Tensor:
+    """Rotate each pair of channels, in fp32. A pair is two neighbours or, `apart`, one from each half.
 
-    The pairs come out as two halves, which is faster, and which a query's product with a key cannot tell.
+    The pairs come out apart, which is faster, and which a query's product with a key cannot tell.
     """
-    even, odd = x.float().unflatten(-1, (-1, 2)).unbind(-1)
+    first, second = x.float().chunk(2, dim=-1) if apart else x.float().unflatten(-1, (-1, 2)).unbind(-1)
     cos, sin = rotation.split(1, dim=-2)
-    return torch.cat([even * cos - odd * sin, odd * cos + even * sin], dim=-1).to(x.dtype)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def pairs_apart(channels: Tensor) -> Tensor:
+    """A head's channels, the last dimension, in the order that `rotate` calls apart."""
+    return channels.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
 
 
 class Attention(nn.Module):
@@ -66,11 +71,14 @@ class Attention(nn.Module):
         self.Wqkv = nn.Linear(config.width, 3 * config.width, bias=False)
         self.qk_bias = nn.Parameter(torch.zeros(2, 1, config.heads, config.head_dim))
         self.proj = nn.Linear(config.width, config.width, bias=False)
+        # Whether Wqkv's rows for queries and keys are ordered by `pairs_apart`, which allows wide loads.
+        self.rows_apart = False
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q, k, v = self.Wqkv(x).unflatten(-1, (3, *self.qk_bias.shape[2:])).unbind(-3)
-        q = rotate(q + self.qk_bias[0], context.rotation)
-        k = rotate(k + self.qk_bias[1], context.rotation)
+        bias = pairs_apart(self.qk_bias) if self.rows_apart else self.qk_bias
+        q = rotate(q + bias[0], context.rotation, self.rows_apart)
+        k = rotate(k + bias[1], context.rotation, self.rows_apart)
         return self.proj(context.attend(q, k, v).flatten(-2))
 
 

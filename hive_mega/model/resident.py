@@ -1,15 +1,12 @@
 """Gives a model's linear layers the products of a precision, and weights prepared for many uses."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import nn
 
 from hive_mega.config import Precision
 from hive_mega.errors import UserError
 from hive_mega.kernels.fp8 import Fp8Products
-from hive_mega.kernels.linear import PackedProducts, PlainProducts, Products, ResidentLinear
+from hive_mega.kernels.linear import PackedProducts, Products, ResidentLinear
 
 
 def storage_dtype(precision: Precision) -> torch.dtype:
@@ -23,16 +20,20 @@ def choose_products(precision: Precision, device: torch.device, compiled: bool) 
             raise UserError("precision=fp8_te needs a GPU; precision=fp8 also runs on a CPU")
         try:
             from hive_mega.kernels.fp8_te import TransformerEngineProducts
-        except (ImportError, RuntimeError) as error:
+        except (ImportError, OSError, RuntimeError) as error:
             raise UserError(
                 f"precision=fp8_te needs Transformer Engine, from the 'te' extra: {error}"
             ) from None
-        return TransformerEngineProducts(device)
+        return TransformerEngineProducts()
     if precision == "fp8":
         if not on_cpu and torch.cuda.get_device_capability(device) < (8, 9):
             raise UserError(f"the {torch.cuda.get_device_name(device)} has no FP8; use precision=bf16")
-        return Fp8Products(compiled)
-    return PackedProducts() if PackedProducts.suit(device, storage_dtype(precision)) else PlainProducts()
+        if on_cpu or not compiled:
+            return Fp8Products(compiled)
+        from hive_mega.kernels.fp8_triton import TritonFp8Products
+
+        return TritonFp8Products(compiled)
+    return PackedProducts() if PackedProducts.suit(device, storage_dtype(precision)) else Products()
 
 
 def make_resident(module: nn.Module, products: Products) -> None:
@@ -42,14 +43,5 @@ def make_resident(module: nn.Module, products: Products) -> None:
             module.set_submodule(name, ResidentLinear(layer.weight, products))
 
 
-@contextmanager
-def prepared(model: nn.Module, backward: bool) -> Iterator[None]:
-    """The span in which weights do not change, and resident layers may run."""
-    layers = [layer for layer in model.modules() if isinstance(layer, ResidentLinear)]
-    for layer in layers:
-        layer.prepare(backward)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.release()
+def resident_layers(module: nn.Module) -> list[ResidentLinear]:
+    return [layer for layer in module.modules() if isinstance(layer, ResidentLinear)]

@@ -1,15 +1,15 @@
 """Follows one stage's program of a timetable. Without pipelining that is just each segment in turn."""
 
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from hive_mega.parallel.topology import Topology
+from hive_mega.parallel.stopwatch import Stopwatch
 from hive_mega.schedule.segments import Segment, Value
 from hive_mega.schedule.timetable import Compute, Operation, Transfer
 
@@ -22,23 +22,23 @@ MAX_OPEN_SENDS = 16
 class Executor:
     """Every value is a detached leaf, so each segment has a graph of its own and can go backward alone."""
 
-    def __init__(self, run_segment: RunSegment, topology: Topology, width: int, dtype: torch.dtype) -> None:
-        self.run_segment, self.topology = run_segment, topology
+    def __init__(self, run_segment: RunSegment, stopwatch: Stopwatch, width: int, dtype: torch.dtype) -> None:
+        self.run_segment, self.stopwatch, self.topology = run_segment, stopwatch, stopwatch.topology
         self.width, self.dtype = width, dtype
-        self.waited_seconds = 0.0
         self._values: dict[Value, Tensor] = {}
         self._graphs: dict[Segment, Sequence[Tensor]] = {}
         self._arriving: dict[Value, dist.Work] = {}
         self._sends: deque[dist.Work] = deque()
 
-    def run(self, program: list[Operation]) -> None:
+    def run(self, program: list[Operation], around: Callable[[Compute], AbstractContextManager]) -> None:
         last_use = {value: index for index, operation in enumerate(program) for value in _touched(operation)}
         expiring = defaultdict(list)
         for value, index in last_use.items():
             expiring[index].append(value)
         for index, operation in enumerate(program):
             if isinstance(operation, Compute):
-                self._compute(operation)
+                with around(operation):
+                    self._compute(operation)
             elif operation.source == self.topology.place.stage:
                 self._send(operation)
             else:
@@ -76,9 +76,7 @@ class Executor:
         value = self._values[transfer.value]
         tensor = value.grad if transfer.gradient else value.detach()
         assert tensor is not None
-        work = dist.isend(
-            tensor.contiguous(), self.topology.peer(transfer.target), self.topology.pipeline_group
-        )
+        work = dist.isend(tensor.contiguous(), *self.topology.link(transfer.target))
         assert work is not None
         self._sends.append(work)
         if len(self._sends) > MAX_OPEN_SENDS:
@@ -87,7 +85,7 @@ class Executor:
     def _receive(self, transfer: Transfer) -> None:
         value = transfer.value
         buffer = torch.empty(value.rows, self.width, dtype=self.dtype, device=self.topology.device)
-        work = dist.irecv(buffer, self.topology.peer(transfer.source), self.topology.pipeline_group)
+        work = dist.irecv(buffer, *self.topology.link(transfer.source))
         assert work is not None
         self._arriving[value] = work
         if transfer.gradient:
@@ -96,9 +94,8 @@ class Executor:
             self._values[value] = buffer.detach().requires_grad_(value.needs_gradient)
 
     def _wait(self, work: dist.Work) -> None:
-        start = time.perf_counter()
-        work.wait()
-        self.waited_seconds += time.perf_counter() - start
+        with self.stopwatch.phase("waiting"):
+            work.wait()
 
 
 def _touched(operation: Operation) -> tuple[Value, ...]:

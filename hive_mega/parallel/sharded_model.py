@@ -1,5 +1,6 @@
 """One rank's part of the model: its stage's parameters, cut by tensor parallelism, trained under ZeRO-3."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -7,14 +8,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hive_mega.config import ModelConfig, TrainConfig
+from hive_mega.model.blocks import Attention
 from hive_mega.model.checkpoint import KINDS
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.weights import Weights
 from hive_mega.parallel.shards import Shard, shard_of
+from hive_mega.parallel.step_weights import StepWeights
 from hive_mega.parallel.tensor import split_model
 from hive_mega.parallel.topology import Topology
 from hive_mega.parallel.zero import Zero3
 from hive_mega.schedule.placement import Placement
+
+NORM_CHUNK = 2**22  # A longer fp32 sum loses digits.
 
 
 class ShardedModel:
@@ -33,14 +38,22 @@ class ShardedModel:
         own = [name for name in self.shapes if topology.place.stage in placement.stages_of(name)]
         self.shards = {name: self.shard(name, topology.place.tensor_rank) for name in own}
         self.parameters = {name: self._allocate(name, dtype) for name in own}
+        for attention in (module for module in self.model.modules() if isinstance(module, Attention)):
+            attention.rows_apart = True
         if topology.layout.tensor > 1:
             split_model(self.model, topology.tensor_group)
         trained = {name: parameter for name, parameter in self.parameters.items() if name in self.trained}
         self.zero = Zero3(trained, train, topology, dtype)
+        self.weights = StepWeights(self.model, self.zero)
+        copies = [name for name in trained if self.shards[name].index is None]
+        self._copied_gradients = self.zero.gradient_runs(copies)
+        self._counted_gradients = self.zero.gradient_runs(list(filter(self._holds_first_copy, trained)))
         # Frozen weights keep their fp32 values on the host, so that a stage hands them on unrounded.
         self._frozen_pieces: dict[str, Tensor] = {}
-        tied = [name for name in self.shapes if name in self.trained and len(placement.stages_of(name)) > 1]
-        self._tied_groups = {name: self._create_tied_group(name) for name in tied}
+        # For each weight that a second stage holds too, that stage.
+        self._tied = {
+            name: stage for name in trained for stage in placement.stages_of(name) - {topology.place.stage}
+        }
 
     def shard(self, name: str, tensor_rank: int) -> Shard:
         return shard_of(
@@ -71,29 +84,31 @@ class ShardedModel:
         self.zero.restored(updates)
         for name in self._frozen_pieces:
             self._gather_frozen(name)
+        self.weights.changed(frozen_too=True)
 
-    def update(self, lr: float, loss_is_finite: bool) -> float:
-        """Finish the reduced gradients across shards and stages, and step. Returns their norm.
+    def update(self, lr: float, loss: Tensor) -> tuple[float, float]:
+        """Finish the reduced gradients across shards and stages, and step. Returns `loss` and their norm.
 
         The step is skipped, and the norm is not finite, if the loss or any gradient is not.
         """
-        topology, names = self.topology, list(self.zero.parameters)
+        topology = self.topology
         if topology.layout.tensor > 1:
             # Copies get equal gradients in theory; kernels that are not deterministic would part them.
-            copies = [name for name in names if self.shards[name].index is None]
-            self._combine_gradients(copies, topology.tensor_group, scale=1 / topology.layout.tensor)
-        for name, group in self._tied_groups.items():
-            if group:
-                self._combine_gradients([name], group, scale=1)
+            _add_up(self._copied_gradients, topology.tensor_group, topology, scale=1 / topology.layout.tensor)
+        for name, stage in self._tied.items():
+            _add_up([self.zero.gradient_piece(name)], topology.links[stage], topology, scale=1)
 
         squares = torch.zeros((), dtype=torch.float64, device=topology.device)
-        for name in filter(self._holds_first_copy, names):
-            for chunk in self.zero.gradient_piece(name).split(2**22):  # A longer fp32 sum loses digits.
-                squares += chunk.dot(chunk)
+        if chunks := [chunk for run in self._counted_gradients for chunk in run.split(NORM_CHUNK)]:
+            squares += torch.stack([chunk.dot(chunk) for chunk in chunks]).double().sum()
         dist.all_reduce(squares)
-        norm = squares.sqrt().float() if loss_is_finite else squares.new_full((), torch.nan)
-        self.zero.update(lr, norm)
-        return norm.item()
+        loss_value, norm = torch.stack([loss, squares.sqrt()]).tolist()  # The step's one wait for the device.
+        if not math.isfinite(loss_value):
+            return loss_value, math.nan
+        if math.isfinite(norm):
+            self.zero.update(lr, norm)
+            self.weights.changed()
+        return loss_value, norm
 
     def _holds_first_copy(self, name: str) -> bool:
         place = self.topology.place
@@ -117,17 +132,10 @@ class ShardedModel:
         dist.all_gather(list(gathered), padded, self.topology.replica_group)
         flat.copy_(gathered.flatten()[: len(flat)])
 
-    def _combine_gradients(self, names: list[str], group: dist.ProcessGroup, scale: float) -> None:
-        if pieces := [self.zero.gradient_piece(name) for name in names]:
-            flat = torch.cat(pieces).to(self.topology.device).mul_(scale)
-            dist.all_reduce(flat, group=group)
-            for piece, total in zip(pieces, flat.split([len(piece) for piece in pieces]), strict=True):
-                piece.copy_(total)
 
-    def _create_tied_group(self, name: str) -> dist.ProcessGroup | None:
-        """The ranks of this pipeline that each hold a copy of the weight, if this rank is one of them."""
-        stages, layout = sorted(self.placement.stages_of(name)), self.topology.layout
-        pipelines = map(layout.place, range(layout.replicas * layout.tensor))
-        pairs = [[layout.rank(place._replace(stage=stage)) for stage in stages] for place in pipelines]
-        group, _ = dist.new_subgroups_by_enumeration(pairs)
-        return group if isinstance(group, dist.ProcessGroup) else None
+def _add_up(pieces: list[Tensor], group: dist.ProcessGroup, topology: Topology, scale: float) -> None:
+    if pieces:
+        flat = torch.cat(pieces).to(topology.device).mul_(scale)
+        dist.all_reduce(flat, group=group)
+        for piece, total in zip(pieces, flat.split([len(piece) for piece in pieces]), strict=True):
+            piece.copy_(total)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hive_mega.config import BackboneConfig
 from hive_mega.kernels.fp8 import ALIGNMENT
+from hive_mega.model.blocks import pairs_apart
 from hive_mega.model.weights import LazyTensor
 from hive_mega.schedule.placement import split_evenly
 
@@ -49,7 +50,8 @@ class Shard:
             block = logical.read(rows)
         elif self.dim == 0:
             index = self.index[rows]
-            block = logical.read(slice(int(index[0]), int(index[-1]) + 1))[index - index[0]]
+            first = int(index.min())
+            block = logical.read(slice(first, int(index.max()) + 1))[index - first]
         else:
             block = logical.read(rows)
             block = block.index_select(self.dim, self.index.to(block.device))
@@ -57,8 +59,11 @@ class Shard:
 
 
 def shard_of(name: str, shape: tuple[int, ...], backbone: BackboneConfig, rank: int, ranks: int) -> Shard:
-    """Attention splits by whole heads and the MLP by FP8-aligned units, unevenly where they must."""
-    if ranks == 1 or name.startswith("vision."):
+    """Attention splits by whole heads and the MLP by FP8-aligned units, unevenly where they must.
+
+    Even on one rank, the rows for queries and keys are reordered, as `Attention.rows_apart` says.
+    """
+    if name.startswith("vision.") or (ranks == 1 and not name.endswith("Wqkv.weight")):
         return Shard(shape)
 
     def share(count: int, unit: int, copies: int = 1) -> Tensor:
@@ -71,7 +76,8 @@ def shard_of(name: str, shape: tuple[int, ...], backbone: BackboneConfig, rank: 
     mlp_unit = ALIGNMENT if aligned else 1
     match name.split(".")[-3:]:
         case ["attn", "Wqkv", "weight"]:
-            return Shard(shape, 0, share(backbone.width, backbone.head_dim, copies=3))
+            rows = share(backbone.width, backbone.head_dim, copies=3).view(3, -1, backbone.head_dim)
+            return Shard(shape, 0, torch.cat([pairs_apart(rows[:2]), rows[2:]]).flatten())
         case [_, "attn", "qk_bias"]:
             return Shard(shape, 2, share(backbone.heads, 1))
         case ["attn", "proj", "weight"]:

@@ -1,11 +1,13 @@
 """DeepSpeed ZeRO-3 over one stage's replicas, gathering once and reducing once per step.
 
-DeepSpeed is given the parameters, not the model. It therefore hooks no module, and a step's micro-batches
-run with no data-parallel collective: their depth, count and modality may differ between ranks.
+DeepSpeed partitions the weights, and holds the partitions, their gradients and the optimizer's state in flat
+groups. It is given stand-ins rather than the model, so it hooks nothing. A step works on the flat groups and on
+a few dozen buckets, never on single parameters, and its micro-batches may differ between the ranks.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,10 +19,14 @@ from torch import Tensor, nn
 from hive_mega.config import TrainConfig
 from hive_mega.errors import UserError
 from hive_mega.kernels.main_grad import attach_main_grad
+from hive_mega.parallel.buckets import Bucket, share_collectives
 from hive_mega.parallel.topology import Topology
+from hive_mega.schedule.placement import part_of
 
-# DeepSpeed copies a group's gradients to update it, so this bounds the step's extra memory.
-GROUP_ELEMENTS = 2**27
+GROUP_ELEMENTS = (
+    2**27
+)  # Of a rank. DeepSpeed copies a group while it starts, so this bounds the memory for it.
+ALIGNED_ELEMENTS = 64
 
 
 class Zero3:
@@ -31,98 +37,137 @@ class Zero3:
         topology: Topology,
         dtype: torch.dtype,
     ) -> None:
-        self.parameters = dict(parameters)
-        self.updates = 0
+        self.parameters, self.updates = dict(parameters), 0
+        self._clip, self._replicas = config.clip, topology.replica_group
         # Starting an engine is a collective of all ranks, so a stage with nothing to train has one too.
-        self._held: dict[str, Any] = self.parameters or {
-            "idle": nn.Parameter(torch.zeros(1, device=topology.device, dtype=dtype))
-        }
-        self._gradients = [attach_main_grad(parameter) for parameter in self._held.values()]
-        holder = nn.ParameterList(self._held.values())
-        deepspeed.utils.set_z3_leaf_modules(holder, [nn.ParameterList])
-        self._engine = start_engine(
-            holder,
-            create_optimizer(self._held, config),
-            engine_config(config, dtype, sum(map(torch.numel, self._gradients))),
+        held = self.parameters or {"idle": nn.Parameter(torch.zeros(1, device=topology.device, dtype=dtype))}
+        groups = parameter_groups(held, config, self._replicas.size())
+        shapes = {name: parameter.shape for name, parameter in held.items()}
+        stand_ins = {name: self._stand_in(parameter) for name, parameter in held.items()}
+        for group in groups:
+            group["params"] = [stand_ins[name] for name in group["names"]]
+        engine = start_engine(
+            nn.ParameterList(stand_ins.values()),
+            create_optimizer(groups, config),
+            engine_config(config, dtype),
             _replicas_only(topology),
         )
-        self._optimizer = self._engine.optimizer
-        self._create_adam_state()
-
-    @contextmanager
-    def gathered(self) -> Iterator[None]:
-        # Two thirds of the parameters are vectors, which share one collective; each matrix has its own.
-        if vectors := [each for each in self._held.values() if len(each.ds_shape) == 1]:
-            vectors[0].all_gather_coalesced(vectors).wait()
-            for vector in vectors:  # Out of the shared buffer: compiled kernels assume aligned weights.
-                vector.data = vector.data.clone()
-        with deepspeed.zero.GatheredParameters(list(self._held.values())):
-            yield
-
-    def reduce_gradients(self) -> None:
-        """Inside `gathered`: average what has added up locally over the replicas, and start afresh."""
-        # Zero, not missing: all ranks reduce the same list, and an unused weight decays on every layout.
-        with self._engine.coalesce_grad_reduction():
-            for parameter, gradient in zip(self._held.values(), self._gradients, strict=True):
-                parameter.grad = gradient.detach()  # DeepSpeed points it at its bucket.
-        torch._foreach_zero_(self._gradients)
+        self._partitions, self._masters = (
+            engine.optimizer.fp16_partitioned_groups_flat,
+            engine.optimizer.fp32_partitioned_groups_flat,
+        )
+        self._engine, self._adam = engine, engine.optimizer.optimizer
+        self._prepare_masters(config.offload)
+        self._places: dict[str, tuple[int, slice]] = {}
+        for name, stand_in in stand_ins.items():
+            index, first, count = engine.optimizer.grad_position[engine.optimizer.get_param_id(stand_in)]
+            self._places[name] = index, slice(first, first + count)
+        self.buckets: dict[str, list[Bucket]] = defaultdict(list)  # By part of the model.
+        for group in groups if self.parameters else []:
+            for names in share_collectives({name: shapes[name].numel() for name in group["names"]}):
+                self.buckets[part_of(names[0])].append(self._create_bucket(names, shapes))
 
     def gradient_piece(self, name: str) -> Tensor:
         """A view of this rank's reduced gradient. It is on the host if the optimizer is offloaded."""
-        return self._optimizer._get_fp32_grad_state_partition(self.parameters[name], False)[0]
+        index, span = self._places[name]
+        return self._masters[index].grad[span]
+
+    def gradient_runs(self, names: list[str]) -> list[Tensor]:
+        """The same for many weights, with neighbours joined into one view."""
+        runs: list[tuple[int, slice]] = []
+        for index, span in sorted(
+            (self._places[name] for name in names), key=lambda at: (at[0], at[1].start)
+        ):
+            if runs and (runs[-1][0], runs[-1][1].stop) == (index, span.start):
+                span = slice(runs.pop()[1].start, span.stop)
+            runs.append((index, span))
+        return [self._masters[index].grad[span] for index, span in runs]
 
     def state_piece(self, name: str, kind: str) -> Tensor:
         """A view of this rank's fp32 `weights`, `exp_avg` or `exp_avg_sq`."""
-        key = None if kind == "weights" else kind
-        return self._optimizer._get_fp32_opt_state_partition(self.parameters[name], False, key)[0].data
+        index, span = self._places[name]
+        master = self._masters[index]
+        return (master.detach() if kind == "weights" else self._adam.state[master][kind])[span]
 
     def restored(self, updates: int) -> None:
         """Call after writing to the state's pieces."""
-        for name, parameter in self.parameters.items():
-            parameter.ds_tensor.copy_(self.state_piece(name, "weights"))  # type: ignore[attr-defined]
+        self._round_masters()
         self.updates = updates
-        for state in self._optimizer.optimizer.state.values():
+        for state in self._adam.state.values():
             state["step"].fill_(updates)
-        for group in self._optimizer.optimizer.param_groups:
+        for group in self._adam.param_groups:
             group["step"] = updates  # Where apex counts.
 
-    def update(self, lr: float, gradient_norm: Tensor) -> None:
-        """Clip by the whole model's norm and take an AdamW step; a norm that is not finite skips it."""
-        for group in self._optimizer.optimizer.param_groups:
+    def update(self, lr: float, gradient_norm: float) -> None:
+        """Clip by the whole model's norm, and take an AdamW step."""
+        if (factor := self._clip / (gradient_norm + 1e-6)) < 1:
+            torch._foreach_mul_([master.grad for master in self._masters], factor)
+        for group in self._adam.param_groups:
             group["lr"] = lr * group["lr_factor"]
-        # DeepSpeed's own norm would cover this stage's shards only.
-        self._optimizer._get_norm_groups = lambda: [gradient_norm.to(self._optimizer.device)]
-        self._engine.set_gradient_accumulation_boundary(True)
-        self._engine.step()
-        self.updates += bool(gradient_norm.isfinite())
+        self._adam.step()
+        self._round_masters()
+        self.updates += 1
 
-    def _create_adam_state(self) -> None:
-        """Now rather than in the first step, so that a checkpoint has somewhere to load into."""
-        for flat in self._optimizer.fp32_partitioned_groups_flat:
-            self._optimizer.optimizer.state[flat] = {
-                "step": torch.zeros((), device=flat.device),
-                "exp_avg": torch.zeros_like(flat),
-                "exp_avg_sq": torch.zeros_like(flat),
+    @torch.no_grad()
+    def _round_masters(self) -> None:
+        for partition, master in zip(self._partitions, self._masters, strict=True):
+            partition.copy_(master)
+
+    def _stand_in(self, parameter: nn.Parameter) -> nn.Parameter:
+        """Takes over its memory. A lone replica computes with its partitions, so they must be aligned."""
+        multiple = self._replicas.size() if self._replicas.size() > 1 else ALIGNED_ELEMENTS
+        elements, parameter.data = parameter.numel(), parameter.new_empty(0)
+        return nn.Parameter(parameter.new_zeros(elements + -elements % multiple))
+
+    def _prepare_masters(self, offloaded: bool) -> None:
+        """What DeepSpeed would do anew in each step; and Adam's state, for a checkpoint to load into."""
+        sizes = [len(master) for master in self._masters]
+        gradients = self._engine.optimizer.grad_partitions_flat_buffer.split(sizes)
+        for group, master, gradient in zip(self._adam.param_groups, self._masters, gradients, strict=True):
+            group["params"] = [master]
+            master.grad = master.grad if offloaded else gradient
+            self._adam.state[master] = {
+                "step": torch.zeros((), device=master.device),
+                "exp_avg": torch.zeros_like(master),
+                "exp_avg_sq": torch.zeros_like(master),
             }
 
+    def _create_bucket(self, names: list[str], shapes: Mapping[str, torch.Size]) -> Bucket:
+        """Gives these weights their whole values and gradients, which they keep for good."""
+        replicas, weights, gradients = self._replicas.size(), [], []
+        for name in names:
+            (index, span), shape = self._places[name], shapes[name]
+            piece = self._partitions[index].detach()[span]
+            whole = piece.new_zeros(replicas, len(piece)) if replicas > 1 else piece[None]
+            total = torch.zeros_like(whole, dtype=torch.float32)
+            self.parameters[name].data, unpadded = (
+                each.view(-1)[: shape.numel()].view(shape) for each in (whole, total)
+            )
+            weights.append(whole)
+            gradients.append((attach_main_grad(self.parameters[name], unpadded), total))
+        joined = slice(self._places[names[0]][1].start, span.stop)
+        partitions = self._partitions[index].detach()[joined], self._masters[index].grad[joined]
+        return Bucket(self._replicas, weights, gradients, *partitions)
 
-def parameter_groups(parameters: Mapping[str, Tensor], config: TrainConfig) -> list[dict[str, Any]]:
-    """Each is one DeepSpeed sub-group, as apex's FusedAdam counts a step whenever it meets a group."""
+
+def parameter_groups(
+    parameters: Mapping[str, Tensor], config: TrainConfig, replicas: int
+) -> list[dict[str, Any]]:
+    """The `names` of each become one flat group. apex's FusedAdam counts a step whenever it meets one."""
     groups: list[dict[str, Any]] = []
-    filling: dict[tuple[float, float], list[Tensor]] = {}
+    filling: dict[tuple[float, float], list[str]] = {}
     for name, parameter in parameters.items():
         decay = config.weight_decay * (parameter.ndim > 1 and name.endswith(".weight"))
         factor = config.vision_lr_factor if name.startswith("vision.") else 1.0
         members = filling.get((decay, factor))
-        if members is None or sum(map(torch.numel, members)) >= GROUP_ELEMENTS:
+        if members is None or sum(parameters[each].numel() for each in members) >= GROUP_ELEMENTS * replicas:
             members = filling[decay, factor] = []
-            groups.append({"params": members, "weight_decay": decay, "lr_factor": factor})
-        members.append(parameter)
+            groups.append({"names": members, "weight_decay": decay, "lr_factor": factor})
+        members.append(name)
     return groups
 
 
-def create_optimizer(parameters: Mapping[str, Tensor], config: TrainConfig) -> torch.optim.Optimizer:
-    groups = parameter_groups(parameters, config)
+def create_optimizer(groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Optimizer:
     if config.optimizer == "torch":
         return torch.optim.AdamW(groups, config.lr, config.betas, fused=True)
     try:
@@ -134,13 +179,11 @@ def create_optimizer(parameters: Mapping[str, Tensor], config: TrainConfig) -> t
     return FusedAdam(groups, lr=config.lr, betas=config.betas, adam_w_mode=True)
 
 
-def engine_config(config: TrainConfig, dtype: torch.dtype, elements: int) -> dict[str, Any]:
+def engine_config(config: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": dtype == torch.bfloat16},
         "data_types": {"grad_accum_dtype": "fp32"},
-        "communication_data_type": "fp32",
-        "gradient_clipping": config.clip,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": {
@@ -148,11 +191,7 @@ def engine_config(config: TrainConfig, dtype: torch.dtype, elements: int) -> dic
             "stage3_param_persistence_threshold": 0,
             "memory_efficient_linear": False,  # It would replace F.linear throughout the process.
             "sub_group_size": 2**62,
-            "stage3_use_all_reduce_for_fetch_params": True,
-            # A gradient larger than the bucket is reduce-scattered in place. The others are all-reduced by
-            # the bucket, since scattering them takes Python time in proportion to parameters times ranks.
-            "reduce_bucket_size": max(elements // 64, 2**20),
-            "reduce_scatter": False,
+            "contiguous_gradients": False,  # Its own bucket would go unused.
             "overlap_comm": False,
             # Pinned blocks are rounded up to powers of two: 15 GiB more at the paper's size.
             "offload_optimizer": {"device": "cpu" if config.offload else "none", "pin_memory": False},
@@ -165,7 +204,10 @@ def start_engine(
 ) -> Any:
     # On a CPU DeepSpeed would otherwise spend half a minute compiling a transport that gloo makes needless.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-    return deepspeed.initialize(model=module, optimizer=optimizer, config=config, mpu=mpu)[0]
+    with warnings.catch_warnings():
+        # Its barriers name no GPU. They use the communicator that `connect` has opened on the right one.
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device")
+        return deepspeed.initialize(model=module, optimizer=optimizer, config=config, mpu=mpu)[0]
 
 
 def _replicas_only(topology: Topology) -> SimpleNamespace:

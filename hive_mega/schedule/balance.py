@@ -1,9 +1,11 @@
 """Splitting samples into groups: of even cost for ranks, of bounded size for micro-batches."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
+
+EVENING_TRIES = 8
 
 
 def balance(costs: np.ndarray, groups: int) -> list[np.ndarray]:
@@ -34,8 +36,20 @@ def _relieve_dearest(costs: np.ndarray, group_of: np.ndarray, groups: int) -> bo
     return True
 
 
-def pack(items: Iterable[int], sizes: np.ndarray, budget: int) -> list[list[int]]:
-    """First fit, which keeps the order within a bin. An item past the budget goes alone."""
+def pack(items: Sequence[int], sizes: np.ndarray, budget: int) -> list[list[int]]:
+    """Bins as few as first fit makes them, and even: a nearly empty one would be slow for its size."""
+    bins = _first_fit(items, sizes, budget)
+    if len(bins) < 2:
+        return bins
+    even = int(sizes[list(items)].sum()) // len(bins)
+    for tighter in np.linspace(min(even, budget), budget, EVENING_TRIES, endpoint=False):
+        if len(evener := _first_fit(items, sizes, int(tighter))) <= len(bins):
+            return evener
+    return bins
+
+
+def _first_fit(items: Sequence[int], sizes: np.ndarray, budget: int) -> list[list[int]]:
+    """It keeps the order within a bin. An item past the budget goes alone."""
     bins: list[list[int]] = []
     room: list[int] = []
     for item in items:

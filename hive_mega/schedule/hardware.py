@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from hive_mega.schedule.layout import Layout
 from hive_mega.schedule.segments import Segment, Value
 
+LINK_SMS = 2  # What a GPU sets aside for its transfers to each other stage.
+
 
 @dataclass(frozen=True)
 class Hardware:

@@ -15,6 +15,11 @@ def split_evenly(count: int, parts: int) -> list[range]:
     ]
 
 
+def part_of(parameter: str) -> str:
+    """The model's child that holds it."""
+    return parameter.partition(".")[0]
+
+
 class StageBlocks(NamedTuple):
     stage: int
     blocks: range

@@ -12,11 +12,12 @@ from hive_mega.kernels.fp8 import ALIGNMENT
 from hive_mega.kernels.linear import Products
 from hive_mega.kernels.main_grad import attach_main_grad
 from hive_mega.model.blocks import Block, PackedContext, rotation_at
-from hive_mega.model.resident import make_resident, prepared
+from hive_mega.model.resident import make_resident, resident_layers
 from hive_mega.schedule.placement import split_evenly
 
 MAX_RELATIVE_ERROR = 0.15  # Sound FP8 products stay below 0.08.
-BOUNDS = (0, 37, 131)  # Two samples, and a token count that is not aligned.
+# Two samples, and a token count that is not aligned. The kernels are tuned for it, and then train.
+BOUNDS = {"cpu": (0, 37, 131), "cuda": (0, 999, 4099)}
 
 
 def check_fp8_shapes(backbone: BackboneConfig, tensor: int) -> None:
@@ -31,31 +32,40 @@ def check_fp8_shapes(backbone: BackboneConfig, tensor: int) -> None:
 def check_fp8_kernels(
     backbone: BackboneConfig, products: Products, device: torch.device, compiled: bool
 ) -> None:
+    bounds = BOUNDS[device.type]
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), device:
         torch.manual_seed(0)
         plain = Block(backbone).bfloat16()
-        x, upstream = torch.randn(2, BOUNDS[-1], backbone.width, dtype=torch.bfloat16)
-        rotation = rotation_at(torch.arange(BOUNDS[-1]), backbone)
-        context = PackedContext(rotation, torch.tensor(BOUNDS, dtype=torch.int32), backbone.context)
-    fp8 = copy.deepcopy(plain)
-    make_resident(fp8, products)
-    if compiled:
-        compile_in_place(fp8)
+        plain.attn.rows_apart = True  # As in training.
+        x, upstream = torch.randn(2, bounds[-1], backbone.width, dtype=torch.bfloat16)
+        rotation = rotation_at(torch.arange(bounds[-1]), backbone)
+        context = PackedContext(rotation, torch.tensor(bounds, dtype=torch.int32), bounds[-1])
 
-    def results(block: Block) -> dict[str, Tensor | None]:
+    def results(block: Block, in_fp8: bool) -> dict[str, Tensor | None]:
         gradients = {name: attach_main_grad(parameter) for name, parameter in block.named_parameters()}
+        if in_fp8:
+            make_resident(block, products)
+        if in_fp8 and compiled:
+            compile_in_place(block)
+        for layer in resident_layers(block):
+            layer.prepare(backward=True)
         leaf = x.clone().requires_grad_()
-        with prepared(block, backward=True):
-            output = block(leaf, context)
-            output.backward(upstream)
-        matrices = {f"gradient of {name}": each for name, each in gradients.items() if each.ndim == 2}
+        output = block(leaf, context)
+        output.backward(upstream)
+        matrices = {
+            f"gradient of {name}": each.finish() for name, each in gradients.items() if each.total.ndim == 2
+        }
         return {"output": output.detach(), "input gradient": leaf.grad, **matrices}
 
     try:
-        fp8_results = results(fp8)
-    except RuntimeError as failure:  # Such as a torch whose CPU product has no row-wise scales.
+        fp8_results = results(copy.deepcopy(plain), in_fp8=True)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as failure:  # Such as a torch whose CPU has no FP8 product.
         raise UserError(f"FP8 cannot run here; use precision=bf16. {str(failure).splitlines()[0]}") from None
-    for (name, expected), actual in zip(results(plain).items(), fp8_results.values(), strict=True):
+    for (name, expected), actual in zip(
+        results(plain, in_fp8=False).items(), fp8_results.values(), strict=True
+    ):
         assert expected is not None and actual is not None
         error = float((actual.float() - expected.float()).norm() / expected.float().norm())
         if not error <= MAX_RELATIVE_ERROR:

@@ -19,7 +19,8 @@ from hive_mega.train.job import Job
 from hive_mega.train.metrics import plan_metrics, speed_metrics
 from hive_mega.train.monitor import Monitor
 from hive_mega.train.progress import Progress
-from hive_mega.train.signals import stop_requested
+from hive_mega.train.rehearsal import every_kind_of_work
+from hive_mega.train.signals import children_shielded, stop_requested
 from hive_mega.train.trainer import Trainer, learning_rate
 from hive_mega.train.watchdog import Watchdog
 
@@ -34,11 +35,16 @@ class Training:
         self.planner = create_planner(job.config, job.layout, TYPICAL[topology.device.type])
         self.feed = Feed(job.corpus, self.planner, topology.place.replica, job.config)
         self.prefetcher = Prefetcher(self.feed, topology.device)
-        self.trainer = Trainer(job.config, job.model, self.planner.placement, topology)
+        with children_shielded():
+            self.trainer = Trainer(job.config, job.model, self.planner.placement, topology)
         self.checkpointer = Checkpointer(job.run.path, self.trainer.sharded, job.corpus, job.config)
         self.done = self.checkpointer.resume()
         if not self.done:
             self.trainer.sharded.load({"weights": job.initial_weights(topology.device)})
+        if job.config.compile:  # On all ranks at once, rather than on each when its samples first ask for it.
+            with children_shielded():
+                for work in every_kind_of_work(self.feed):
+                    self.trainer.rehearse(work)
 
     def run(self, watchdog: Watchdog) -> None:
         progress = Progress(self.done, self.steps, self.config.train.max_skips)
@@ -70,7 +76,7 @@ class Training:
         lr = learning_rate(self.config.train, work.step, self.steps)
         loss, gradient_norm = self.trainer.step(work, lr)
         metrics: dict[str, Any] = {"step": work.step, "loss": loss, "grad_norm": gradient_norm, "lr": lr}
-        metrics |= speed_metrics(work.plan, time.perf_counter() - start, stopwatch)
+        metrics |= speed_metrics(work.plan, start, stopwatch)
         metrics |= plan_metrics(work.plan, self.planner)
         if not math.isfinite(gradient_norm):
             log.warning("step %d was skipped: its loss or gradient is not finite", work.step)

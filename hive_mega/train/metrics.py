@@ -2,46 +2,24 @@
 
 import resource
 import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.profiler import record_function
 
-from hive_mega.parallel.topology import Topology
+from hive_mega.parallel.stopwatch import Stopwatch
 from hive_mega.schedule.plan import Planner, StepPlan
 
 
-class Stopwatch:
-    """Splits a step's time into named phases, which a profiler trace shows too."""
-
-    def __init__(self, topology: Topology) -> None:
-        self.topology = topology
-        self.seconds: dict[str, float] = defaultdict(float)
-
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        with record_function(name):
-            yield
-            self.topology.synchronize()
-        self.seconds[name] += time.perf_counter() - start
-
-    def take(self) -> dict[str, float]:
-        seconds, self.seconds = self.seconds, defaultdict(float)
-        return dict(seconds)
-
-
-def speed_metrics(plan: StepPlan, seconds: float, stopwatch: Stopwatch) -> dict[str, Any]:
-    topology = stopwatch.topology
+def speed_metrics(plan: StepPlan, start: float, stopwatch: Stopwatch) -> dict[str, Any]:
+    """`start` is the step's, by time.perf_counter."""
+    topology, phases = stopwatch.topology, stopwatch.take()
+    seconds = time.perf_counter() - start
     return {
         "tokens_per_s": plan.tokens / seconds,
         "tflops_per_rank": plan.costs.sum().item() / 1e12 / seconds / topology.launch.ranks,
         "memory_gib": _peak_memory_gib(topology.device),
         "step_seconds": seconds,
-        "seconds": stopwatch.take(),
+        "seconds": phases,
     }
 
 

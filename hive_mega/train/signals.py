@@ -34,6 +34,19 @@ def stopping_gently(speaks: bool) -> Iterator[None]:
         _received.clear()
 
 
+@contextmanager
+def children_shielded() -> Iterator[None]:
+    """Processes that start in here, such as the compiler's, never see the signals that Slurm sends to all.
+
+    They inherit this thread's mask. The rank itself takes the signals on its other threads, or afterwards.
+    """
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGUSR1, signal.SIGTERM))
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
 def shield_worker(_index: int) -> None:
     """Launchers and Slurm signal a rank's data workers too, and a dead worker would fail the last step."""
     rank = os.getppid()

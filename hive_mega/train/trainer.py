@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -10,16 +9,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hive_mega.config import Config, ModelConfig, TrainConfig
-from hive_mega.model.resident import choose_products, prepared, storage_dtype
+from hive_mega.kernels.compiling import check_compiler
+from hive_mega.model.resident import choose_products, storage_dtype
 from hive_mega.parallel.executor import Executor
 from hive_mega.parallel.sharded_model import ShardedModel
+from hive_mega.parallel.stopwatch import Stopwatch
 from hive_mega.parallel.topology import Topology
 from hive_mega.schedule.placement import Placement
 from hive_mega.seeds import Stream, derive_seed
 from hive_mega.train.fast_path import accelerate
 from hive_mega.train.feed import Work
 from hive_mega.train.fp8_check import check_fp8_kernels
-from hive_mega.train.metrics import Stopwatch
 from hive_mega.train.packed_pass import PackedPass
 
 
@@ -28,6 +28,8 @@ class Trainer:
         self.config, self.topology = config, topology
         self.dtype = storage_dtype(config.precision)
         with topology.together():
+            if config.compile:
+                check_compiler(topology.device)
             products = choose_products(config.precision, topology.device, config.compile)
             if config.uses_fp8:
                 check_fp8_kernels(model.backbone, products, topology.device, config.compile)
@@ -37,38 +39,41 @@ class Trainer:
 
     def step(self, work: Work, lr: float) -> tuple[float, float]:
         """Returns the mean loss over the whole step's supervised tokens, and the gradient's norm."""
-        zero, phase = self.sharded.zero, self.stopwatch.phase
-        with ExitStack() as gathered:
-            with phase("communication"):
-                gathered.enter_context(zero.gathered())
-            with phase("compute"), prepared(self.sharded.model, backward=True):
-                scores = self._run(work)
-            with phase("waiting"):
-                dist.all_reduce(scores)
-            with phase("communication"):
-                zero.reduce_gradients()
-        with phase("optimizer"):
-            gradient_norm = self.sharded.update(lr, loss_is_finite=bool(scores[0].isfinite()))
-        return scores[0].item() / max(work.plan.supervised, 1), gradient_norm
+        scores = self._gradients(work)
+        with self.stopwatch.phase("optimizer"):
+            return self.sharded.update(lr, loss=scores[0] / max(work.plan.supervised, 1))
+
+    def rehearse(self, work: Work) -> None:
+        """A step that changes nothing. It compiles what a real one would, and takes as much memory."""
+        self._gradients(work)
+        self.stopwatch.take()
 
     def validate(self, works: Iterable[Work]) -> tuple[float, float]:
         """Returns the loss, and the share of samples that greedy decoding would answer exactly."""
         scores, supervised, samples = self._no_scores(), 0, 0
-        with self.sharded.zero.gathered(), prepared(self.sharded.model, backward=False):
-            for work in works:
-                scores += self._run(work)
-                supervised += work.plan.supervised
-                samples += len(work.plan.members)
+        for work in works:
+            scores += self._run(work, backward=False)
+            supervised += work.plan.supervised
+            samples += len(work.plan.members)
         dist.all_reduce(scores)
         self.stopwatch.take()
         return scores[0].item() / supervised, scores[1].item() / samples
 
-    def _run(self, work: Work) -> Tensor:
+    def _gradients(self, work: Work) -> Tensor:
+        """Leaves them summed over the replicas. Returns all ranks' scores."""
+        phase = self.stopwatch.phase
+        with phase("compute"):
+            scores = self._run(work, backward=True)
+        with phase("waiting"):
+            dist.all_reduce(scores)
+        with phase("communication"):
+            self.sharded.weights.finish_reductions()
+        return scores
+
+    def _run(self, work: Work, backward: bool) -> Tensor:
         """This rank's program. Returns its share of the scores."""
         topology, model = self.topology, self.sharded.model
         state_seed = partial(derive_seed, self.config.run.seed, Stream.STATES, work.step)
-        # ZeRO averages over the replicas, where the loss wants a sum.
-        loss_weight = topology.layout.replicas / max(work.plan.supervised, 1)
         passes = [
             PackedPass(
                 model,
@@ -76,19 +81,19 @@ class Trainer:
                 tensors.to(topology.device),
                 self.config.data.max_tokens,
                 state_seed,
-                loss_weight,
+                loss_weight=1 / max(work.plan.supervised, 1),
             )
             for batch, tensors in zip(work.own.micro_batches, work.tensors, strict=True)
         ]
         executor = Executor(
             lambda segment, inputs: passes[segment.micro_batch].run(segment, inputs),
-            topology,
+            self.stopwatch,
             model.config.backbone.width,
             self.dtype,
         )
-        executor.run(work.own.timetable.programs[topology.place.stage])
-        self.stopwatch.seconds["compute"] -= executor.waited_seconds
-        self.stopwatch.seconds["waiting"] += executor.waited_seconds
+        program = work.own.timetable.programs[topology.place.stage]
+        with self.sharded.weights.serving(program, backward, self.stopwatch) as around:
+            executor.run(program, around)
         counted = [
             each.scores for each in passes if each.scores is not None and topology.place.tensor_rank == 0
         ]

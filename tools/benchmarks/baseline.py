@@ -55,11 +55,12 @@ class WithLoss(nn.Module):
         super().__init__()
         self.model, self.grad_window = model, grad_window
 
-    def forward(self, batch: PaddedBatch, depth: int) -> Tensor:
+    def forward(self, batch: PaddedBatch, depth: int, zero: Tensor) -> Tensor:
+        """ZeRO-3 keeps a leaf module's weights until an input's gradient arrives, and `zero`'s comes last."""
         output = self.model(
             batch.input_ids, depth, None, batch.tiles, self.grad_window, batch.image_rows, batch.scored_rows
         )
-        return F.cross_entropy(output.logits, batch.targets)
+        return F.cross_entropy(output.logits, batch.targets) + zero
 
 
 class BaselineTrainer:
@@ -76,7 +77,7 @@ class BaselineTrainer:
         module = WithLoss(model, job.config.depth.grad_window)
         if baseline.zero_stage == 3:
             # Its hooks would break the blocks' graphs, and gather the core anew in every iteration.
-            deepspeed.utils.set_z3_leaf_modules(module, [HiveModel])
+            deepspeed.utils.set_z3_leaf_modules(module, [WithLoss])
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self.engine = start_engine(
             module,
@@ -103,7 +104,7 @@ class BaselineTrainer:
 
     def micro_step(self, batch: PaddedBatch, depth: int) -> Tensor:
         on_device = PaddedBatch(*(each.to(self.topology.device, non_blocking=True) for each in batch))
-        loss = self.engine(on_device, depth)
+        loss = self.engine(on_device, depth, torch.zeros((), device=self.topology.device, requires_grad=True))
         self.engine.backward(loss)
         self.engine.step()
         return loss.detach()

@@ -179,6 +179,7 @@ def _price_baseline(workload: Workload, steps: Sequence[int], baseline: Baseline
             for rows in (rows for rows in ROWS if samples_per_rank % rows == 0):
                 total = _price_rows(trainer, group_by_length(job, steps, rows * launch.ranks), rows)
                 results.append(total.figures(len(steps)) | {"rows": rows, "recompute": baseline.recompute})
+                log.info("%s with %d rows: %.0f TFLOP/s", baseline, rows, results[-1]["tflops_per_gpu"])
         except torch.OutOfMemoryError:
             pass
     return max(results, key=lambda result: result["tflops_per_gpu"], default=None)

@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
@@ -54,8 +55,17 @@ def price_operation(operation: OpOverload, arguments: dict[str, Any], result: An
     return rule.eager_kernel(moved)
 
 
-def price_triton_kernel(kernel: Any, arguments: Iterable[Any], threads: int) -> Price:
-    """Of one that Inductor made. A tensor counts once, and no further than the kernel's loops can reach."""
+def price_written_kernel(compiled: Any, arguments: Iterable[Any], threads: int) -> Price:
+    """A hand-written one moves each of its tensors once; an fp32 total that it adds to, twice."""
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    adds = _loads_fp32_tiles(compiled.asm["ttir"]) and tensors[0].dtype == torch.float32
+    return rule.triton_kernel(
+        _bytes(tensors) + adds * _bytes(tensors[0]), _access_widths(compiled.asm["ptx"]), threads
+    )
+
+
+def price_inductor_kernel(kernel: Any, arguments: Iterable[Any], threads: int) -> Price:
+    """A tensor counts once each way, and no further than the kernel's loops can reach."""
     named = dict(zip(kernel.triton_meta["signature"], arguments, strict=False))
     reach = math.prod(size for name, size in named.items() if name.endswith("numel"))
     moved = 0
@@ -63,7 +73,7 @@ def price_triton_kernel(kernel: Any, arguments: Iterable[Any], threads: int) -> 
         if isinstance(tensor, Tensor):
             for accesses in _accesses(kernel.fn.src, name):
                 moved += min(_elements(tensor), accesses * reach) * tensor.element_size()
-    return rule.triton_kernel(moved, _access_widths(kernel.launchers[0].cache_hash), threads)
+    return rule.triton_kernel(moved, _access_widths(_cached_ptx(kernel.launchers[0].cache_hash)), threads)
 
 
 def _price_attention(arguments: dict[str, Any], backward: bool, cudnn: bool) -> Price:
@@ -108,7 +118,17 @@ def _accesses(source: str, pointer: str) -> tuple[int, ...]:
 
 
 @cache
-def _access_widths(cache_hash: str) -> list[int]:
-    [ptx] = Path(os.environ["TRITON_CACHE_DIR"], cache_hash).glob("*.ptx")
-    accesses = re.findall(r"\b(?:ld|st|atom)\.global\S*?(?:\.v(\d))?\.[a-z]+(\d+)\s", ptx.read_text())
+def _loads_fp32_tiles(triton_ir: str) -> bool:
+    return bool(re.search(r"tt\.load .*tensor<\d+x\d+x!tt\.ptr<f32>>", triton_ir))
+
+
+@cache
+def _cached_ptx(cache_hash: str) -> str:
+    [file] = Path(os.environ["TRITON_CACHE_DIR"], cache_hash).glob("*.ptx")
+    return file.read_text(encoding="utf-8")
+
+
+@cache
+def _access_widths(ptx: str) -> list[int]:
+    accesses = re.findall(r"\b(?:ld|st|atom)\.global\S*?(?:\.v(\d))?\.[a-z]+(\d+)\s", ptx)
     return [int(count or 1) * int(bits) // 8 for count, bits in accesses]

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -13,8 +14,9 @@ from null_gpu.journal import COLLECTIVES, Call, Entry
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton import JITFunction
 
-from estimator.operations import price_operation, price_triton_kernel
+from estimator.operations import price_inductor_kernel, price_operation, price_written_kernel
 from estimator.rule import Price
 
 # Watching changes a few of autograd's copies, and never these.
@@ -28,7 +30,7 @@ class TracedCall(NamedTuple):
 
 
 def trace(work: Callable[[], object], cudnn: bool = True) -> list[TracedCall]:
-    """`work` must have run before, and do the same each time. `cudnn`: whether dense attention would take it."""
+    """`work` must have run before, and always do the same. `cudnn`: whether dense attention takes cuDNN."""
     gc.collect()
     _, plain = _record(work)
     with _Pricing(cudnn) as pricing, pricing.of_triton_kernels():
@@ -81,14 +83,24 @@ class _Pricing(TorchDispatchMode):
 
     @contextmanager
     def of_triton_kernels(self) -> Iterator[None]:
-        run = CachingAutotuner.run
+        run_inductors, run_written = CachingAutotuner.run, JITFunction.run
 
-        def priced_run(kernel: CachingAutotuner, *arguments: Any, **options: Any) -> None:
-            first = journal.position()
-            run(kernel, *arguments, **options)
-            for index, launch in enumerate(journal.entries_since(first), first):
-                if launch.call == Call.DRIVER_KERNEL:
-                    self.prices[index] = price_triton_kernel(kernel, arguments, launch.size)
+        def inductors(kernel: CachingAutotuner, *arguments: Any, **options: Any) -> None:
+            run_inductors(kernel, *arguments, **options)
+            self._price_last_launch(partial(price_inductor_kernel, kernel, arguments))
 
-        with mock.patch.object(CachingAutotuner, "run", priced_run):
+        def written(kernel: JITFunction, *arguments: Any, **options: Any) -> None:
+            compiled = run_written(kernel, *arguments, **options)
+            self._price_last_launch(partial(price_written_kernel, compiled, arguments))
+
+        with (
+            mock.patch.object(CachingAutotuner, "run", inductors),
+            mock.patch.object(JITFunction, "run", written),
+        ):
             yield
+
+    def _price_last_launch(self, price: Callable[[int], Price]) -> None:
+        last = journal.position() - 1
+        [launch] = journal.entries_since(last)
+        assert launch.call == Call.DRIVER_KERNEL
+        self.prices[last] = price(launch.size)
