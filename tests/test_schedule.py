@@ -165,7 +165,7 @@ def test_activations_in_flight_are_bounded_however_large_the_batch():
         kept = np.cumsum(
             [op.segment.cost.kept * (-1) ** op.backward for op in program if isinstance(op, Compute)]
         )
-        assert 0 < kept.max() <= 2 * planner.cost.most_kept(planner.micro_batch_tokens)
+        assert 0 < kept.max() <= planner.budget.kept_bytes < H100.memory_bytes
 
 
 @pytest.mark.parametrize(

@@ -12,21 +12,19 @@ from hive_mega.config import REQUIRED, Config
 from hive_mega.errors import UserError
 from hive_mega.schedule.layout import Layout
 
-FP8_GAIN = 1.6  # Over bf16, for a whole block.
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_arguments(parser)
     add = parser.add_argument
     add("--nodes", type=int, default=1)
     add("--gpus-per-node", type=int, default=8)
-    add("--memory-gb", type=float, default=80, help="of one GPU (default: 80)")
-    add("--node-gbps", type=float, default=2400, help="Gb/s from a GPU to its node's others (default: 2400)")
-    add("--network-gbps", type=float, default=400, help="Gb/s from a GPU to other nodes (default: 400)")
+    add("--memory-gb", type=float, help="of one GPU, in 10^9 bytes (default: 85, an H100's)")
+    add("--node-gbps", type=float, help="Gb/s that a GPU gets to its node's others (default: 2880)")
+    add("--network-gbps", type=float, help="Gb/s that a GPU gets to other nodes (default: 360)")
     add(
         "--tflops",
         type=float,
-        help="compute_tflops of benchmark.py train (default: an H100's)",
+        help="compute_tflops of benchmark.py train (default: estimates for an H100)",
     )
     add("--timeline", type=Path, metavar="FILE.png", help="draw one step of the best layout")
 
@@ -43,25 +41,24 @@ def run(arguments: argparse.Namespace) -> None:
     from hive_mega.data.corpus import Corpus
     from hive_mega.predict.ranking import rank_layouts
     from hive_mega.predict.timeline import draw_timeline
-    from hive_mega.schedule.hardware import H100
+    from hive_mega.schedule.hardware import typical_hardware
     from hive_mega.train.job import vocabulary_rows
 
     corpus = Corpus(config.data.train, config.data)
     config = resolve_config(arguments, {"model.backbone.vocab_size": vocabulary_rows(config, corpus)})
-    assumed = H100.flop_per_s * (FP8_GAIN if config.uses_fp8 else 1)
-    hardware = replace(
-        H100,
-        flop_per_s=arguments.tflops * 1e12 if arguments.tflops else assumed,
-        devices_per_node=arguments.gpus_per_node,
-        node_bytes_per_s=arguments.node_gbps * 1e9 / 8,
-        network_bytes_per_s=arguments.network_gbps * 1e9 / 8,
-    )
+    given = {
+        "memory_bytes": arguments.memory_gb and arguments.memory_gb * 1e9,
+        "devices_per_node": arguments.gpus_per_node,
+        "node_bytes_per_s": arguments.node_gbps and arguments.node_gbps * 1e9 / 8,
+        "network_bytes_per_s": arguments.network_gbps and arguments.network_gbps * 1e9 / 8,
+    }
+    hardware = replace(typical_hardware("cuda", config), **{key: each for key, each in given.items() if each})
+    hardware = hardware.sustaining(arguments.tflops * 1e12) if arguments.tflops else hardware
     devices = arguments.nodes * arguments.gpus_per_node
-    candidates = rank_layouts(config, corpus, devices, arguments.memory_gb * 1e9, hardware)
+    candidates = rank_layouts(config, corpus, devices, hardware)
 
-    print(
-        f"Predictions, not measurements: {devices} GPUs at {hardware.flop_per_s / 1e12:,.0f} TFLOP/s each\n"
-    )
+    rates = f"at {arguments.tflops:,.0f} TFLOP/s each" if arguments.tflops else "at an H100's estimated rates"
+    print(f"Predictions, not measurements: {devices} GPUs {rates}\n")
     print(f"{'layout':<20} {'memory':>9} {'busy':>5} {'tokens/s':>11} {'to finish':>10}")
     for each in candidates:
         prediction, finish = each.prediction, tqdm.format_interval(each.seconds_to_finish)

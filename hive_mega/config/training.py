@@ -29,7 +29,9 @@ class ModelSection(Settings):
 class TrainConfig(Settings):
     steps: PositiveInt | None = Field(None, description="Optimizer steps; none is one epoch.")
     global_batch: PositiveInt = Field(256, description="Samples in a step.")
-    micro_batch_tokens: PositiveInt = Field(4096, description="Most tokens packed into a micro-batch.")
+    micro_batch_tokens: PositiveInt | None = Field(
+        None, description="Most tokens packed into a micro-batch; none is as many as the GPU's memory holds."
+    )
     parts: Literal["connectors", "all_but_encoder", "all"] = Field(
         "all", description="What trains; the connectors are the projector and the cue mergers."
     )

@@ -26,9 +26,7 @@ class Candidate:
     seconds_to_finish: float
 
 
-def rank_layouts(
-    config: Config, corpus: Corpus, devices: int, memory_bytes: float, hardware: Hardware
-) -> list[Candidate]:
+def rank_layouts(config: Config, corpus: Corpus, devices: int, hardware: Hardware) -> list[Candidate]:
     """Best first; those that do not fit come last."""
     order, steps = corpus.order(config.run.seed), config.train.steps_on(len(corpus))
     costed = range(1, min(steps, COSTED_STEPS) + 1)
@@ -49,7 +47,7 @@ def rank_layouts(
     for predictor in predictors:
         prediction = predictor.predict(batches[:SIMULATED_STEPS], replicas=SIMULATED_REPLICAS)
         step_seconds = float(step_flop * prediction.seconds / prediction.flop)
-        fits = prediction.memory_bytes <= memory_bytes
+        fits = prediction.memory_bytes <= hardware.memory_bytes
         candidates.append(
             Candidate(prediction, fits, float(step_tokens) / step_seconds, steps * step_seconds)
         )

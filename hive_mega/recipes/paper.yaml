@@ -5,7 +5,6 @@ model:
   backbone: {vocab_size: 65536}
 depth: {draw: per_step}
 data: {tokenizer: tomg-group-umd/huginn-0125}
-train: {micro_batch_tokens: 3072}
 stages:
   1: {model: {init: tomg-group-umd/huginn-0125}, data: {max_tiles: 4, max_tokens: 1536}, train: {parts: connectors, lr: 1.0e-3}}
   2: {data: {max_tiles: 2, max_tokens: 2048}, train: {lr: 1.0e-5}}

@@ -36,27 +36,26 @@ def _relieve_dearest(costs: np.ndarray, group_of: np.ndarray, groups: int) -> bo
     return True
 
 
-def pack(items: Sequence[int], sizes: np.ndarray, budget: int) -> list[list[int]]:
-    """Bins as few as first fit makes them, and even: a nearly empty one would be slow for its size."""
+def packings(items: Sequence[int], sizes: np.ndarray, budget: float) -> list[list[list[int]]]:
+    """First fit's bins. Before them come as many even ones, if it finds such: a nearly empty bin is slow."""
     bins = _first_fit(items, sizes, budget)
-    if len(bins) < 2:
-        return bins
-    even = int(sizes[list(items)].sum()) // len(bins)
-    for tighter in np.linspace(min(even, budget), budget, EVENING_TRIES, endpoint=False):
-        if len(evener := _first_fit(items, sizes, int(tighter))) <= len(bins):
-            return evener
-    return bins
+    if len(bins) > 1:
+        even = min(sizes[list(items)].sum() / len(bins), budget)
+        for tighter in np.linspace(even, budget, EVENING_TRIES, endpoint=False):
+            if len(evener := _first_fit(items, sizes, tighter)) <= len(bins):
+                return [evener, bins]
+    return [bins]
 
 
-def _first_fit(items: Sequence[int], sizes: np.ndarray, budget: int) -> list[list[int]]:
+def _first_fit(items: Sequence[int], sizes: np.ndarray, budget: float) -> list[list[int]]:
     """It keeps the order within a bin. An item past the budget goes alone."""
     bins: list[list[int]] = []
-    room: list[int] = []
+    room: list[float] = []
     for item in items:
         index = next((index for index, free in enumerate(room) if sizes[item] <= free), len(bins))
         if index == len(bins):
             bins.append([])
             room.append(budget)
         bins[index].append(item)
-        room[index] -= int(sizes[item])
+        room[index] -= float(sizes[item])
     return bins

@@ -1,15 +1,27 @@
-"""The arithmetic that the model needs, in FLOP without padding or recomputation, and what it keeps."""
+"""The arithmetic that the model needs, in FLOP without padding or recomputation."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from hive_mega.config import PATCHES_PER_TOKEN_SIDE, BackboneConfig, VisionConfig
 from hive_mega.schedule.order import Lengths
 
-Count = TypeVar("Count", int, np.ndarray)
+Count = TypeVar("Count", float, np.ndarray)
+
+
+class Slowness(NamedTuple):
+    """How long a FLOP of each kind takes, against one in a block's products going forward."""
+
+    backward: float = 1
+    attention: float = 1
+    vision: float = 1
+    head: float = 1
+
+
+EVEN = Slowness()
 
 
 @dataclass(frozen=True)
@@ -21,13 +33,12 @@ class CostModel:
     grad_window: int
     trains_backbone: bool
     trains_encoder: bool
-    recompute: str = "none"
-    tensor: int = 1
+    slowness: Slowness = EVEN  # Other than ones, it turns FLOP into a measure of time.
 
     @property
-    def backward(self) -> int:
+    def backward(self) -> float:
         """Frozen weights pass gradients on, and need none of their own."""
-        return 2 if self.trains_backbone else 1
+        return 2 * self.slowness.backward if self.trains_backbone else 1
 
     @property
     def encoder_backward(self) -> int:
@@ -35,44 +46,27 @@ class CostModel:
 
     def block(self, tokens: Count, squared_lengths: Count) -> Count:
         width = self.backbone.width
-        return 2 * tokens * width * (4 * width + 3 * self.backbone.mlp_width) + 2 * width * squared_lengths
+        attention = 2 * width * squared_lengths * self.slowness.attention
+        return 2 * tokens * width * (4 * width + 3 * self.backbone.mlp_width) + attention
 
     def adapter_half(self, tokens: Count) -> Count:
         return 2 * tokens * self.backbone.width**2
 
     def head(self, supervised: Count) -> Count:
-        return 2 * supervised * self.backbone.width * self.backbone.vocab_rows
+        return 2 * supervised * self.backbone.width * self.backbone.vocab_rows * self.slowness.head
 
     @cached_property
-    def encoder_per_tile(self) -> int:
+    def encoder_per_tile(self) -> float:
         width, patches = self.vision.width, (self.vision.tile_size // self.vision.patch_size) ** 2
         embedding = 2 * patches * 3 * self.vision.patch_size**2 * width
-        return embedding + self.vision.blocks * (24 * patches * width**2 + 4 * patches**2 * width)
+        block = 24 * patches * width**2 + 4 * patches**2 * width
+        return (embedding + self.vision.blocks * block) * self.slowness.vision
 
     @cached_property
-    def merger_per_tile(self) -> int:
+    def merger_per_tile(self) -> float:
         joined = PATCHES_PER_TOKEN_SIDE**2 * self.vision.width
-        return 2 * self.vision.tokens_per_tile * joined * (joined + self.backbone.width)
-
-    @cached_property
-    def kept_per_block_token(self) -> float:
-        """Elements that a rank holds from a forward pass until its backward pass."""
-        width = self.backbone.width
-        attention, mlp = 7 * width + 4 * width / self.tensor, 3 * self.backbone.mlp_width / self.tensor
-        return {"none": attention + mlp, "selective": attention, "full": width}[self.recompute]
-
-    @cached_property
-    def kept_per_tile(self) -> float:
-        per_block = {"none": 18, "selective": 10, "full": 1}[self.recompute] * self.trains_encoder
-        patches = (self.vision.tile_size // self.vision.patch_size) ** 2
-        return patches * self.vision.width * (self.vision.blocks * per_block + 8)
-
-    def most_kept(self, tokens: int) -> float:
-        """By a micro-batch in the whole model."""
-        backbone = self.backbone
-        blocks = backbone.prelude_blocks + backbone.core_blocks * self.grad_window + backbone.coda_blocks
-        return tokens * (
-            blocks * self.kept_per_block_token + self.kept_per_tile / self.vision.tokens_per_tile
+        return (
+            2 * self.vision.tokens_per_tile * joined * (joined + self.backbone.width) * self.slowness.vision
         )
 
     def training(self, lengths: Lengths, depths: np.ndarray) -> np.ndarray:

@@ -1,15 +1,18 @@
 """The plan of a step. Every rank derives the same one from the length index, with no communication."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from hive_mega.config import Config
-from hive_mega.schedule.balance import balance, pack
+from hive_mega.schedule.balance import balance, packings
 from hive_mega.schedule.cost import CostModel
 from hive_mega.schedule.hardware import Hardware, Speeds
 from hive_mega.schedule.layout import Layout
+from hive_mega.schedule.memory import Activations, StageWeights
 from hive_mega.schedule.micro_batch import Member, MicroBatch
 from hive_mega.schedule.order import Lengths
 from hive_mega.schedule.placement import Placement, literal_placement, ring_placement
@@ -26,6 +29,7 @@ class StepPlan:
 
     members: list[Member]
     costs: np.ndarray  # FLOP of each member.
+    efforts: np.ndarray  # The same, each kind weighted by its slowness.
     shares: list[np.ndarray]  # The slots of each replica.
 
     @property
@@ -38,12 +42,12 @@ class StepPlan:
 
     @cached_property
     def loads(self) -> np.ndarray:
-        """FLOP of each replica."""
-        return np.array([self.costs[share].sum() for share in self.shares])
+        """The effort of each replica."""
+        return np.array([self.efforts[share].sum() for share in self.shares])
 
     @property
     def balance(self) -> float:
-        """The mean replica's cost over the dearest one's."""
+        """The mean replica's effort over the dearest one's."""
         return float(self.loads.mean() / self.loads.max())
 
 
@@ -53,36 +57,49 @@ class ReplicaPlan:
     timetable: Timetable
 
 
+class Budget(NamedTuple):
+    """How large a micro-batch may be, and how much all those in flight may keep on one stage."""
+
+    tokens: float
+    tokens_per_tile: float  # What a tile counts as, besides its own tokens.
+    kept_bytes: float
+
+
 @dataclass(frozen=True)
 class Planner:
     cost: CostModel
+    activations: Activations
     placement: Placement
     speeds: Speeds
     replicas: int
-    micro_batch_tokens: int
+    budget: Budget
+
+    @cached_property
+    def effort(self) -> CostModel:
+        return replace(self.cost, slowness=self.speeds.hardware.slowness)
 
     def plan_step(self, ids: np.ndarray, lengths: Lengths, depths: np.ndarray) -> StepPlan:
         rows = zip(*(column.tolist() for column in (ids, depths, *lengths)), strict=True)
         members = [Member(slot, *row) for slot, row in enumerate(rows)]
-        costs = self.cost.training(lengths, depths)
-        return StepPlan(members, costs, balance(costs, self.replicas))
+        costs, efforts = (model.training(lengths, depths) for model in (self.cost, self.effort))
+        return StepPlan(members, costs, efforts, balance(efforts, self.replicas))
 
     def plan_replica(self, step: StepPlan, replica: int, training: bool = True) -> ReplicaPlan:
         """On a ring, the quickest of a few ways to cut the replica's share."""
         share, stages = step.shares[replica], self.placement.stages
         is_ring = stages > 1 and len(share) > 0
         counts = sorted({min(len(share), round(fill * stages)) for fill in RING_FILLS}) if is_ring else [1]
-        # A stage holds fewer weights and gradients than a whole replica, and activations may take their room.
-        kept_limit = self.cost.most_kept(self.micro_batch_tokens) * (2 - 1 / stages)
         plans = []
         for count in counts:
             batches = self._cut(step, share, count)
             builders = (
-                SegmentBuilder(i, batch, self.placement, self.cost, training)
+                SegmentBuilder(i, batch, self.placement, self.effort, self.activations, training)
                 for i, batch in enumerate(batches)
             )
             graphs = [builder.build() for builder in builders]
-            plans.append(ReplicaPlan(batches, build_timetable(graphs, stages, kept_limit, self.speeds)))
+            plans.append(
+                ReplicaPlan(batches, build_timetable(graphs, stages, self.budget.kept_bytes, self.speeds))
+            )
         return min(plans, key=lambda plan: plan.timetable.seconds)
 
     def merger_samples(self, step: StepPlan) -> list[int]:
@@ -95,14 +112,16 @@ class Planner:
         return MicroBatch(tuple(members), len(self.cost.vision.taps), self.cost.grad_window)
 
     def _cut(self, step: StepPlan, share: np.ndarray, count: int) -> list[MicroBatch]:
-        """Into `count` micro-batches of even cost, or more where the token budget asks for it."""
-        sizes, batches = np.array([member.tokens for member in step.members]), []
-        for group in balance(step.costs[share], count) if count > 1 else [slice(None)]:
+        """Into `count` micro-batches of even cost, or more where the budget asks for it."""
+        members, batches = step.members, []
+        sizes = np.array([member.tokens + member.tiles * self.budget.tokens_per_tile for member in members])
+        for group in balance(step.efforts[share], count) if count > 1 else [slice(None)]:
             deepest_first = sorted(
-                share[group].tolist(), key=lambda slot: (-step.members[slot].depth, -sizes[slot])
+                share[group].tolist(), key=lambda slot: (-members[slot].depth, -sizes[slot])
             )
-            for slots in pack(deepest_first, sizes, self.micro_batch_tokens):
-                batches.append(self._micro_batch([step.members[slot] for slot in slots]))
+            ways = packings(deepest_first, sizes, self.budget.tokens)
+            fewest_rounds = min(ways, key=lambda bins: sum(members[slots[0]].depth for slots in bins))
+            batches += [self._micro_batch([members[slot] for slot in slots]) for slots in fewest_rounds]
         return batches
 
 
@@ -114,8 +133,6 @@ def create_planner(config: Config, layout: Layout, hardware: Hardware) -> Planne
         depth.grad_window,
         config.train.trains_backbone,
         config.train.trains_encoder,
-        config.train.recompute,
-        layout.tensor,
     )
     if config.parallel.placement == "literal":
         placement = literal_placement(model.backbone)
@@ -123,4 +140,23 @@ def create_planner(config: Config, layout: Layout, hardware: Hardware) -> Planne
         mean_depth = depth.fixed or depth.mean + 1
         placement = ring_placement(cost, layout.stages, mean_depth, data.max_tokens // 2, data.max_tiles + 1)
     speeds = Speeds(hardware, layout, row_bytes=model.backbone.width * config.element_bytes)
-    return Planner(cost, placement, speeds, layout.replicas, config.train.micro_batch_tokens)
+    activations = Activations(config, layout.tensor)
+    stages = (StageWeights(config, layout, placement, stage) for stage in range(layout.stages))
+    budget = _budget(config, activations, layout.stages, hardware, stages)
+    return Planner(cost, activations, placement, speeds, layout.replicas, budget)
+
+
+def _budget(
+    config: Config, activations: Activations, stages: int, hardware: Hardware, weights: Iterable[StageWeights]
+) -> Budget:
+    # A stage holds fewer weights and gradients than a whole replica, and activations may take their room.
+    in_flight, per_token = 2 - 1 / stages, activations.per_token
+    most_per_token = per_token + activations.per_tile / config.model.vision.tokens_per_tile
+    tokens = config.train.micro_batch_tokens or hardware.most_tokens
+    as_counted = Budget(tokens, 0, in_flight * tokens * most_per_token)
+    if config.train.micro_batch_tokens:
+        return as_counted
+    room = min(each.room(hardware.memory_bytes) for each in weights)
+    if room >= as_counted.kept_bytes:
+        return as_counted
+    return Budget(min(tokens, room / in_flight / per_token), activations.per_tile / per_token, room)

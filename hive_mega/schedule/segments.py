@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from hive_mega.schedule.cost import CostModel
+from hive_mega.schedule.memory import Activations
 from hive_mega.schedule.micro_batch import MicroBatch
 from hive_mega.schedule.placement import Placement
 
@@ -26,10 +27,10 @@ class Value:
 
 class Cost(NamedTuple):
     backward: float  # What the backward pass costs, in forward passes; 0 if there is none.
-    split_flop: int = 0  # Of the forward pass: what tensor parallelism divides,
-    whole_flop: int = 0  # and what each of its ranks repeats.
+    split_flop: float = 0  # Of the forward pass: what tensor parallelism divides,
+    whole_flop: float = 0  # and what each of its ranks repeats.
     block_tokens: int = 0  # Tokens times the blocks that they pass.
-    kept: float = 0  # Elements held until the backward pass.
+    kept: float = 0  # Bytes held until the backward pass.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -54,6 +55,7 @@ class SegmentBuilder:
     batch: MicroBatch
     placement: Placement
     costs: CostModel
+    activations: Activations
     training: bool
 
     @cached_property
@@ -84,7 +86,7 @@ class SegmentBuilder:
         encoder = batch.tiles * costs.encoder_per_tile
         forward = encoder + costs.merger_per_tile * (batch.tiles + sum(cued.values()))
         backward = encoder * costs.encoder_backward + 2 * costs.merger_per_tile * (batch.tiles + cued[True])
-        kept = self.trains * batch.tiles * costs.kept_per_tile
+        kept = self.trains * batch.tiles * self.activations.per_tile
         cost = Cost(self.trains * backward / forward, whole_flop=forward, kept=kept)
         return Segment("vision", self.index, self.placement.vision, (), outputs, cost)
 
@@ -124,5 +126,5 @@ class SegmentBuilder:
         """Of the first `samples` passing so many blocks."""
         costs, tokens = self.costs, self.batch.bounds[samples]
         flop = blocks * costs.block(tokens, sum(member.tokens**2 for member in self.batch.members[:samples]))
-        kept = gradient * blocks * tokens * costs.kept_per_block_token
+        kept = gradient * blocks * tokens * self.activations.per_block_token
         return Cost(gradient * costs.backward, flop, block_tokens=blocks * tokens, kept=kept)

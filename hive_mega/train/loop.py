@@ -5,13 +5,14 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from hive_mega.errors import UserError
 from hive_mega.parallel.topology import Topology
-from hive_mega.schedule.hardware import TYPICAL
+from hive_mega.schedule.hardware import Hardware, typical_hardware
 from hive_mega.schedule.plan import create_planner
 from hive_mega.train.checkpointer import Checkpointer
 from hive_mega.train.feed import Feed, Prefetcher, Work
@@ -19,7 +20,7 @@ from hive_mega.train.job import Job
 from hive_mega.train.metrics import plan_metrics, speed_metrics
 from hive_mega.train.monitor import Monitor
 from hive_mega.train.progress import Progress
-from hive_mega.train.rehearsal import every_kind_of_work
+from hive_mega.train.rehearsal import varied_work
 from hive_mega.train.signals import children_shielded, stop_requested
 from hive_mega.train.trainer import Trainer, learning_rate
 from hive_mega.train.watchdog import Watchdog
@@ -32,7 +33,7 @@ class Training:
 
     def __init__(self, job: Job, topology: Topology) -> None:
         self.job, self.config, self.topology, self.steps = job, job.config, topology, job.steps
-        self.planner = create_planner(job.config, job.layout, TYPICAL[topology.device.type])
+        self.planner = create_planner(job.config, job.layout, _hardware(job, topology))
         self.feed = Feed(job.corpus, self.planner, topology.place.replica, job.config)
         self.prefetcher = Prefetcher(self.feed, topology.device)
         with children_shielded():
@@ -43,8 +44,7 @@ class Training:
             self.trainer.sharded.load({"weights": job.initial_weights(topology.device)})
         if job.config.compile:  # On all ranks at once, rather than on each when its samples first ask for it.
             with children_shielded():
-                for work in every_kind_of_work(self.feed):
-                    self.trainer.rehearse(work)
+                self.trainer.rehearse(varied_work(self.feed))
 
     def run(self, watchdog: Watchdog) -> None:
         progress = Progress(self.done, self.steps, self.config.train.max_skips)
@@ -147,3 +147,12 @@ class Training:
             self.config.precision,
             f"resuming after step {self.done}" if self.done else f"{self.steps} steps",
         )
+
+
+def _hardware(job: Job, topology: Topology) -> Hardware:
+    """All ranks plan for the smallest GPU, since their plans must agree."""
+    hardware = typical_hardware(topology.device.type, job.config)
+    if topology.device.type == "cpu":
+        return hardware
+    own = torch.cuda.get_device_properties(topology.device).total_memory
+    return replace(hardware, memory_bytes=min(topology.collect(own)))

@@ -17,7 +17,7 @@ def speed_metrics(plan: StepPlan, start: float, stopwatch: Stopwatch) -> dict[st
     return {
         "tokens_per_s": plan.tokens / seconds,
         "tflops_per_rank": plan.costs.sum().item() / 1e12 / seconds / topology.launch.ranks,
-        "memory_gib": _peak_memory_gib(topology.device),
+        "memory_gib": peak_memory_gib(topology.device),
         "step_seconds": seconds,
         "seconds": phases,
     }
@@ -33,7 +33,7 @@ def plan_metrics(plan: StepPlan, planner: Planner) -> dict[str, Any]:
     }
 
 
-def _peak_memory_gib(device: torch.device) -> float:
+def peak_memory_gib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

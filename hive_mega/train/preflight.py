@@ -20,10 +20,15 @@ from hive_mega.model.checkpoint import checkpoint_folder
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.resident import storage_dtype
 from hive_mega.parallel.topology import Topology
+from hive_mega.schedule.plan import StepPlan
 from hive_mega.seeds import Stream, derive_seed
+from hive_mega.train.feed import Work
 from hive_mega.train.job import Job, Resolve, prepare_job
 from hive_mega.train.loop import Training
+from hive_mega.train.metrics import peak_memory_gib
+from hive_mega.train.packing import pack_samples
 from hive_mega.train.probes import probe_collectives, probe_device
+from hive_mega.train.rehearsal import fullest_work
 from hive_mega.train.run_folder import RunFolder
 from hive_mega.train.start import started
 from hive_mega.train.watchdog import Watchdog
@@ -44,7 +49,6 @@ ENGLISH = (
 
 def preflight(resolve: Resolve, watchdog: Watchdog) -> None:
     job = prepare_job(lambda dictated: _in_scratch(resolve(dictated)), watchdog.launch.ranks)
-    job = replace(job, config=_shortened(job.config, job.layout.replicas))
     with started(job, watchdog.launch, watchdog) as topology:
         # In a folder of its own, so that what a killed preflight left is never taken for a run.
         job = replace(job, run=RunFolder(job.run.path / "trial"))
@@ -56,10 +60,14 @@ def preflight(resolve: Resolve, watchdog: Watchdog) -> None:
                 "collectives | %s", " | ".join(f"{name} {rate:.3g} GB/s" for name, rate in rates.items())
             )
 
-        watchdog.begin("the trial step")
+        watchdog.begin("loading and compiling")
         training = Training(job, topology)
-        works = training.prefetcher.stream(range(1, 2))
-        metrics = training.step(works)
+        watchdog.begin("the trial of the fullest micro-batches")
+        _try_fullest(training)
+
+        watchdog.begin("the trial step")
+        work = _shortened_step(training)
+        metrics = training.step(iter([work]))
         if not math.isfinite(metrics["grad_norm"]):
             faults.append("the first step's gradient is not finite")
 
@@ -72,7 +80,7 @@ def preflight(resolve: Resolve, watchdog: Watchdog) -> None:
         watchdog.begin("the check on one rank")
         with topology.together():
             if topology.is_main:
-                faults += _check_alone(training, metrics["loss"])
+                faults += _check_alone(training, work.plan, metrics["loss"])
                 if faults:
                     raise UserError(f"preflight failed: {'; '.join(faults)}")
     log.info("preflight passed")
@@ -83,11 +91,19 @@ def _in_scratch(config: Config) -> Config:
     return config.model_copy(update={"run": config.run.model_copy(update={"dir": folder})})
 
 
-def _shortened(config: Config, replicas: int) -> Config:
-    """Few and shallow samples, so that one rank can repeat them all, and no minutes of compilation."""
-    train = config.train.model_copy(update={"global_batch": max(replicas, 4)})
-    depth = config.depth.model_copy(update={"fixed": DEPTH})
-    return config.model_copy(update={"train": train, "depth": depth, "compile": False})
+def _try_fullest(training: Training) -> None:
+    """If it does not fit, the error is the one that the run would have met some day."""
+    work, topology = fullest_work(training.feed), training.topology
+    training.trainer.rehearse(work)
+    largest = max(batch.tokens for batch in work.own.micro_batches)
+    peak = max(topology.collect(peak_memory_gib(topology.device)))
+    log.info("memory | %.1f GiB at most, with micro-batches of %d tokens", peak, largest)
+
+
+def _shortened_step(training: Training) -> Work:
+    """Few and shallow samples, so that one rank can repeat them all."""
+    ids = training.feed.order.ids(0, max(training.job.layout.replicas, 4))
+    return training.feed.work(1, ids, np.full(len(ids), DEPTH), training=True)
 
 
 def _clear_trial(job: Job, topology: Topology) -> None:
@@ -145,11 +161,11 @@ def _check_storage(training: Training) -> Iterator[str]:
 
 
 @torch.no_grad()
-def _check_alone(training: Training, loss_of_all: float) -> Iterator[str]:
+def _check_alone(training: Training, plan: StepPlan, loss_of_all: float) -> Iterator[str]:
     """With the plain model, loaded anew from the weights that the job starts from."""
     job, device, precision = training.job, training.topology.device, training.config.precision
     model = HiveModel.from_weights(job.model, job.initial_weights(device), storage_dtype(precision), device)
-    alone = _first_step_loss(model, training)
+    alone = _first_step_loss(model, training, plan)
     log.info("loss | %.4f on one rank | %.4f on %s", alone, loss_of_all, job.layout)
     if not math.isclose(alone, loss_of_all, rel_tol=LOSS_TOLERANCE[precision]):
         yield f"all ranks together compute a loss of {loss_of_all:.4f}, and one alone {alone:.4f}"
@@ -164,17 +180,14 @@ def _check_alone(training: Training, loss_of_all: float) -> Iterator[str]:
         yield f"{job.config.model.init} does not know English (loss {english:.2f}); are its weights right?"
 
 
-def _first_step_loss(model: HiveModel, training: Training) -> float:
-    config, device = training.config, training.topology.device
-    plan, total = training.feed.training_work(1).plan, 0.0
+def _first_step_loss(model: HiveModel, training: Training, plan: StepPlan) -> float:
+    config, device, total = training.config, training.topology.device, 0.0
     for member in plan.members:
         sample = training.job.corpus[member.sample_id]
-        ids, supervised, tiles = (
-            torch.tensor(array, device=device)
-            for array in (sample.input_ids.astype(np.int64), sample.supervised, sample.tiles)
-        )
+        tensors = pack_samples([sample], model.config.image_token).to(device)
         seed = derive_seed(config.run.seed, Stream.STATES, 1, member.slot)
-        state = model.draw_state((len(ids),), torch.Generator(device).manual_seed(seed))
-        logits = model(ids[None], member.depth, state[None], tiles).logits[0, :-1]
-        total += F.cross_entropy(logits[supervised[1:]], ids[1:][supervised[1:]], reduction="sum").item()
+        state = model.draw_state((1, member.tokens), torch.Generator(device).manual_seed(seed))
+        rows = {"image_rows": tensors.image_rows, "scored_rows": tensors.scored_rows}
+        logits = model(tensors.input_ids[None], member.depth, state, tensors.tiles, **rows).logits
+        total += F.cross_entropy(logits, tensors.targets, reduction="sum").item()
     return total / plan.supervised

@@ -1,10 +1,10 @@
 """Made-up steps, the same for every replica, that meet what a run's real ones will."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from hive_mega.config import DepthConfig
 from hive_mega.data.sample import Sample
 from hive_mega.schedule.order import Lengths
 from hive_mega.train.feed import Feed, Work
@@ -13,29 +13,30 @@ from hive_mega.train.packing import pack_samples
 SURVEYED_SAMPLES = 4096
 
 
-def every_kind_of_work(feed: Feed) -> Iterator[Work]:
+def varied_work(feed: Feed) -> Work:
     """At a typical length: a loop that begins outside the gradient window, and one whose cue trains."""
-    lengths, window = _survey(feed), feed.config.depth.grad_window
+    lengths, depth = _survey(feed), feed.config.depth
     tokens, tiles = round(lengths.tokens.mean()), int(np.ceil(lengths.tiles.mean()))
-    yield _work(feed, [tokens] * 2, [tiles] * 2, [window + 1, 1])
+    return _work(feed, [tokens] * 2, [tiles] * 2, [_deep_enough(depth), 1])
 
 
 def fullest_work(feed: Feed) -> Work:
-    """A replica's share of a step, in micro-batches at their limit, with as many tiles as they can hold."""
-    config, lengths, stages = feed.config, _survey(feed), feed.planner.placement.stages
-    longest = feed.corpus.encoding.max_tokens
-    # Replicas get equal costs, so one with shallow samples gets more than its share of the tokens.
-    most_tokens = 2 * lengths.tokens.mean() * np.ceil(config.train.global_batch / feed.planner.replicas)
-    budget = max(min(config.train.micro_batch_tokens, int(most_tokens)), min(longest, lengths.tokens.max()))
-    count = -(-budget // longest)
-    tokens, tiles_per_token = budget // count, (lengths.tiles / lengths.tokens).max()
-    count *= 2 * stages - 1
+    """Micro-batches at their limit, as rich in tiles as any sample, and more than can be in flight."""
+    config, lengths, planner = feed.config, _survey(feed), feed.planner
+    tiles_per_token, longest = (lengths.tiles / lengths.tokens).max(), lengths.tokens.max()
+    limit = planner.budget.tokens / (1 + tiles_per_token * planner.budget.tokens_per_tile)
+    # A replica with shallow samples gets more than its share of the tokens, but not twice as many.
+    share = 2 * lengths.tokens.mean() * np.ceil(config.train.global_batch / planner.replicas)
+    filled = int(max(min(limit, share), longest))
+    count = -(-filled // longest)
+    tokens, count = filled // count, count * (2 * planner.placement.stages - 1)
     return _work(
-        feed,
-        [tokens] * count,
-        [round(tokens * tiles_per_token)] * count,
-        [config.depth.grad_window + 1] * count,
+        feed, [tokens] * count, [int(tokens * tiles_per_token)] * count, [_deep_enough(config.depth)] * count
     )
+
+
+def _deep_enough(depth: DepthConfig) -> int:
+    return min(depth.fixed or depth.grad_window + 1, depth.grad_window + 1)
 
 
 def _survey(feed: Feed) -> Lengths:

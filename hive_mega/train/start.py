@@ -73,10 +73,9 @@ def _has_finished(job: Job, topology: Topology) -> bool:
 def memory_advice(config: Config) -> str:
     """The settings that would save memory, cheapest first."""
     train, options = config.train, []
-    if train.micro_batch_tokens > config.data.max_tokens:
-        options.append(
-            f"train.micro_batch_tokens={max(train.micro_batch_tokens // 2, config.data.max_tokens)}"
-        )
+    longest, tokens = config.data.max_tokens, train.micro_batch_tokens
+    if tokens is None or tokens > longest:
+        options.append(f"train.micro_batch_tokens={max((tokens or 0) // 2, longest)}")
     if train.recompute != "full":
         options.append(f"train.recompute={'selective' if train.recompute == 'none' else 'full'}")
     if train.trains_backbone and not train.offload:

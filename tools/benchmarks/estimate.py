@@ -149,7 +149,7 @@ def _price_ours(workload: Workload, steps: Sequence[int]) -> dict[str, Any]:
                 plan = _plan(job, training.planner, step)
                 shares = [price_share(step, replica) for replica in _likely_slowest(training.planner, plan)]
                 total.seconds.update(max(shares, key=Counter.total))
-                total.flop += float(plan.loads.mean())
+                total.flop += float(plan.costs.sum()) / launch.ranks
                 tokens += plan.tokens
         except torch.OutOfMemoryError:
             raise UserError(f"this job does not fit {launch.ranks} H100s") from None
@@ -161,7 +161,7 @@ def _price_ours(workload: Workload, steps: Sequence[int]) -> dict[str, Any]:
 
 
 def _likely_slowest(planner: Planner, plan: StepPlan) -> set[int]:
-    """The replicas with the most arithmetic, with the most tokens, and that the planner expects last."""
+    """The replicas with the most work, with the most tokens, and that the planner expects last."""
     replicas = range(planner.replicas)
     tokens = [sum(plan.members[slot].tokens for slot in share) for share in plan.shares]
     seconds = [planner.plan_replica(plan, replica).timetable.seconds for replica in replicas]

@@ -3,7 +3,6 @@
 import argparse
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,7 +16,7 @@ from benchmarks.workload import Workload, add_workload_arguments, create_workloa
 from hive_mega.config import load_config
 from hive_mega.predict.predictor import Prediction, Predictor
 from hive_mega.schedule.depths import draw_depths
-from hive_mega.schedule.hardware import CPU_CORE, H100
+from hive_mega.schedule.hardware import H100, typical_hardware
 from hive_mega.schedule.layout import Layout
 from hive_mega.schedule.order import Lengths
 from hive_mega.schedule.plan import create_planner
@@ -31,7 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    figures = {"simulated": _simulate_paper(arguments.simulated_steps), **_time_planning()}
+    simulated = {
+        precision: _simulate_paper(arguments.simulated_steps, precision) for precision in ("bf16", "fp8")
+    }
+    figures = {"simulated": simulated, **_time_planning()}
     if arguments.simulate_only:
         return figures
     threads = None if torch.cuda.is_available() else 1
@@ -53,7 +55,7 @@ def _predict_ring(workload: Workload, alone: dict[str, Any]) -> float:
     """The planner is told what one rank sustained, and nothing about the ring."""
     job = prepare_job(workload.config, 1)
     rate = alone["compute_tflops"] * 1e12
-    hardware = replace(H100 if torch.cuda.is_available() else CPU_CORE, flop_per_s=rate)
+    hardware = typical_hardware("cuda" if torch.cuda.is_available() else "cpu", job.config).sustaining(rate)
     order, batch = job.corpus.order(job.config.run.seed), job.config.train.global_batch
     batches = [job.corpus.lengths(order.batch(step, batch)) for step in range(2, workload.steps + 2)]
     prediction = Predictor(job.config, Layout(stages=2), hardware).predict(batches, first_step=2)
@@ -75,18 +77,25 @@ def _time_planning() -> dict[str, float]:
     return {"plan_milliseconds": 1e3 * median(seconds), "worst_plan_balance": min(balances)}
 
 
-def _simulate_paper(steps: int) -> dict[str, Any]:
-    """Stage 3 in bf16 on H100s with 400 Gb/s links."""
+def _simulate_paper(steps: int, precision: str) -> dict[str, Any]:
+    """Stage 3 on H100s with 400 Gb/s links."""
 
     def simulate(gpus: int, batch: int, stages: int, *overrides: str) -> Prediction:
-        config = load_config("paper", 3, None, [f"train.global_batch={batch}", *overrides])
+        config = load_config(
+            "paper", 3, None, [f"train.global_batch={batch}", f"precision={precision}", *overrides]
+        )
         columns = np.array(draw_lengths(config, steps * batch)).reshape(3, steps, batch)
         batches = [Lengths(*columns[:, step]) for step in range(steps)]
-        return Predictor(config, Layout(gpus // stages, 1, stages), H100).predict(batches, replicas=4)
+        layout = Layout(gpus // stages, 1, stages)
+        return Predictor(config, layout, typical_hardware("cuda", config)).predict(batches, replicas=4)
 
     def best_rate_per_gpu(gpus: int) -> float:
         predictions = [simulate(gpus, 1024, stages) for stages in (1, 2, 4)]
-        return max(each.tokens / each.seconds / gpus for each in predictions if each.memory_bytes <= 80e9)
+        return max(
+            each.tokens / each.seconds / gpus
+            for each in predictions
+            if each.memory_bytes <= H100.memory_bytes
+        )
 
     layouts = {f"pp{stages}": simulate(64, 256, stages) for stages in (1, 2, 4)}
     layouts["literal"] = simulate(63, 256, 3, "parallel.placement=literal")

@@ -22,7 +22,7 @@ from hive_mega.model.blocks import DenseContext
 from hive_mega.model.resident import storage_dtype
 from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.topology import Topology, connect
-from hive_mega.schedule.hardware import TYPICAL
+from hive_mega.schedule.hardware import H100
 from hive_mega.schedule.plan import create_planner
 from hive_mega.train.job import Job, prepare_job
 
@@ -69,7 +69,7 @@ def baseline_turn(
         seconds = _time_groups(trainer, own, lambda group: group.depth)
     except torch.OutOfMemoryError:
         return None
-    cost = create_planner(job.config, job.layout, TYPICAL[trainer.topology.device.type]).cost
+    cost = create_planner(job.config, job.layout, H100).cost
     lengths = [job.corpus.lengths(group.ids) for group in own]
     flop = sum(
         cost.training(each, np.full(len(group.ids), group.depth)).sum()
