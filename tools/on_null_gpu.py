@@ -4,9 +4,8 @@ import argparse
 import os
 import sys
 
-from null_gpu.environment import environment, one_rank_of
-
 from hive_mega.errors import UserError
+from null_gpu.environment import environment, one_rank_of
 
 
 def main() -> None:

@@ -76,18 +76,14 @@ class Executor:
         value = self._values[transfer.value]
         tensor = value.grad if transfer.gradient else value.detach()
         assert tensor is not None
-        work = dist.isend(tensor.contiguous(), *self.topology.link(transfer.target))
-        assert work is not None
-        self._sends.append(work)
+        self._sends.append(self.topology.links[transfer.target].start(dist.isend, tensor.contiguous()))
         if len(self._sends) > MAX_OPEN_SENDS:
             self._wait(self._sends.popleft())
 
     def _receive(self, transfer: Transfer) -> None:
         value = transfer.value
         buffer = torch.empty(value.rows, self.width, dtype=self.dtype, device=self.topology.device)
-        work = dist.irecv(buffer, *self.topology.link(transfer.source))
-        assert work is not None
-        self._arriving[value] = work
+        self._arriving[value] = self.topology.links[transfer.source].start(dist.irecv, buffer)
         if transfer.gradient:
             self._values[value].grad = buffer
         else:

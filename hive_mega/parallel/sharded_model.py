@@ -96,7 +96,7 @@ class ShardedModel:
             # Copies get equal gradients in theory; kernels that are not deterministic would part them.
             _add_up(self._copied_gradients, topology.tensor_group, topology, scale=1 / topology.layout.tensor)
         for name, stage in self._tied.items():
-            _add_up([self.zero.gradient_piece(name)], topology.links[stage], topology, scale=1)
+            _add_up([self.zero.gradient_piece(name)], topology.links[stage].group, topology, scale=1)
 
         squares = torch.zeros((), dtype=torch.float64, device=topology.device)
         if chunks := [chunk for run in self._counted_gradients for chunk in run.split(NORM_CHUNK)]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import combinations
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from megatron.core import parallel_state
 from hive_mega.errors import UserError
 from hive_mega.kernels.host import keep_freed_memory, use_threads
 from hive_mega.parallel.launcher import Launch
-from hive_mega.schedule.hardware import LINK_SMS
+from hive_mega.parallel.links import Link, open_links
 from hive_mega.schedule.layout import Layout, Place
 
 
@@ -26,7 +25,7 @@ class Topology:
     device: torch.device
     replica_group: dist.ProcessGroup
     tensor_group: dist.ProcessGroup
-    links: dict[int, dist.ProcessGroup]  # To each other stage of this rank's pipeline.
+    links: dict[int, Link]  # To each other stage of this rank's pipeline.
     host_group: dist.ProcessGroup  # All ranks over gloo, for agreeing on things.
     timeout: timedelta
 
@@ -37,10 +36,6 @@ class Topology:
     @property
     def is_main(self) -> bool:
         return self.launch.rank == 0
-
-    def link(self, stage: int) -> tuple[int, dist.ProcessGroup]:
-        """The rank of this rank's pipeline that runs `stage`, and the group of the two."""
-        return self.layout.rank(self.place._replace(stage=stage)), self.links[stage]
 
     def collect(self, value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
         """Every rank's value."""
@@ -104,7 +99,7 @@ def connect(launch: Launch, layout: Layout, timeout: timedelta = timedelta(minut
         world_size=launch.ranks,
         timeout=timeout,
     )
-    # Left to a barrier that names no GPU, NCCL would guess one. init's own `device_id` would serialise the ring.
+    # NCCL would guess the GPU of a first barrier that names none. `device_id` above would serialise sends.
     own_gpu = [device.index] if device.type == "cuda" else None
     dist.barrier(device_ids=own_gpu)
     parallel_state.initialize_model_parallel(
@@ -120,39 +115,10 @@ def connect(launch: Launch, layout: Layout, timeout: timedelta = timedelta(minut
         device,
         replica_group=parallel_state.get_data_parallel_group(),
         tensor_group=parallel_state.get_tensor_model_parallel_group(),
-        links=_create_links(layout, launch.rank, device, timeout),
+        links=open_links(layout, launch.rank, own_gpu, timeout),
         host_group=new_host_group(timeout),
         timeout=timeout,
     )
     # Not after an error: the other ranks may never come.
     dist.barrier(device_ids=own_gpu)
     dist.destroy_process_group()
-
-
-def _create_links(
-    layout: Layout, rank: int, device: torch.device, timeout: timedelta
-) -> dict[int, dist.ProcessGroup]:
-    options = (
-        _leave_room_for_links(layout.stages - 1) if device.type == "cuda" and layout.stages > 1 else None
-    )
-    pipelines = [layout.place(first_rank) for first_rank in range(layout.replicas * layout.tensor)]
-    own_stage, links = layout.place(rank).stage, {}
-    for stages in combinations(range(layout.stages), 2):
-        pairs = [[layout.rank(place._replace(stage=stage)) for stage in stages] for place in pipelines]
-        group, _ = dist.new_subgroups_by_enumeration(pairs, timeout, pg_options=options)
-        if own_stage in stages:
-            links[sum(stages) - own_stage] = group
-    return links
-
-
-def _leave_room_for_links(count: int) -> Any:
-    """A transfer spins on SMs until its peer comes, and a product that counted on them takes twice as long.
-
-    So links get few SMs, and products are told to do without these. Returns NCCL's options for a link.
-    """
-    torch._C._set_sm_carveout_experimental(count * LINK_SMS)
-    torch.backends.cuda.preferred_blas_library("cublaslt")  # Plain cuBLAS is not told.
-    os.environ.setdefault("NVTE_EXT_MARGIN_SM", str(count * LINK_SMS))
-    options = dist.ProcessGroupNCCL.Options()
-    options.config.min_ctas = options.config.max_ctas = LINK_SMS
-    return options

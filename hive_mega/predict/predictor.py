@@ -64,7 +64,7 @@ class Predictor:
             ]
             busy += np.mean(computing) * plan.loads.mean() / plan.loads[dearest].mean()
             flop += plan.costs.sum()
-            peaks = (self._memory_bytes(stage, each.timetable) for each in simulated for stage in stages)
+            peaks = (self.memory_bytes(stage, each.timetable) for each in simulated for stage in stages)
             memory = max(memory, *peaks)
         all_tokens = sum(int(lengths.tokens.sum()) for lengths in batches)
         return Prediction(self.layout, seconds, all_tokens, flop, busy / seconds, memory, timetables[0])
@@ -99,7 +99,7 @@ class Predictor:
         count = COLLECTIVES / self.layout.stages * weights.trained / weights.elements
         return moved / bandwidth + count * (replicas - 1) * hardware.hop_s
 
-    def _memory_bytes(self, stage: int, timetable: Timetable) -> float:
+    def memory_bytes(self, stage: int, timetable: Timetable) -> float:
         program = timetable.programs[stage]
         changes = [
             (-1 if op.backward else 1) * op.segment.cost.kept for op in program if isinstance(op, Compute)

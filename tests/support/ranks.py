@@ -34,8 +34,8 @@ def join_ranks(processes, timeout=300):
     return [process.exitcode for process in processes]
 
 
-def run_ranks(ranks, function, *arguments):
-    assert join_ranks(start_ranks(ranks, function, *arguments)) == [0] * ranks
+def run_ranks(ranks, function, *arguments, timeout=300):
+    assert join_ranks(start_ranks(ranks, function, *arguments), timeout) == [0] * ranks
 
 
 def _as_rank(rank, ranks, port, function, arguments):

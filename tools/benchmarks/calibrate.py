@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from estimator.timeline import replay
-from estimator.trace import trace
-from null_gpu.environment import lone_ranks
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+from estimator.timeline import replay
+from estimator.trace import trace
+from null_gpu.environment import lone_ranks
 
 GPUS, TOKENS = 8, 8192
 BLOCKS, WIDTH, MLP_WIDTH, HEADS, KEY_HEADS, VOCABULARY = 32, 4096, 14336, 32, 8, 128256

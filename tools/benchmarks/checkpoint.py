@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from benchmarks.ranks import run_on_ranks
 from benchmarks.timing import synchronized_clock
-from benchmarks.workload import Workload, create_workload
+from benchmarks.workload import Workload, drawn_workload
 from hive_mega.files import sync
 from hive_mega.model.checkpoint import list_checkpoints
 from hive_mega.model.hive import HiveModel
@@ -37,11 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     size, overrides = ("sixth", CPU_MODEL) if arguments.size == "200M" else (arguments.size, ())
-    options = argparse.Namespace(size=size, stage=3, steps=arguments.saves, input=None, tokens=None)
-    options.tokenizer = None
-    options.overrides = [*overrides, "compile=false", "train.global_batch=2", "depth.fixed=1"]
+    settings = *overrides, "compile=false", "train.global_batch=2", "depth.fixed=1"
     with tempfile.TemporaryDirectory(dir=arguments.folder.resolve(), prefix="hive-benchmark-") as folder:
-        workload = create_workload(options, Path(folder))
+        workload = drawn_workload(size, 3, Path(folder), 8, *settings, steps=arguments.saves)
         ours = run_on_ranks(arguments.ranks, time_ours, workload)
         load = run_on_ranks(arguments.ranks, time_load, workload.changed("parallel.tensor=2"))
         shutil.rmtree(Path(folder, "run"))

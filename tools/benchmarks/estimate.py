@@ -8,14 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
-from estimator import rule
-from estimator.timeline import replay
-from estimator.trace import trace
-from null_gpu.environment import lone_ranks
 
 from benchmarks.baseline import (
     BASELINES,
@@ -26,16 +23,20 @@ from benchmarks.baseline import (
     group_by_length,
     speedups,
 )
-from benchmarks.timing import compiled_graphs
 from benchmarks.workload import Workload, add_workload_arguments, create_workload
+from estimator import rule
+from estimator.timeline import replay
+from estimator.trace import trace
 from hive_mega.errors import UserError
 from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.topology import connect
+from hive_mega.predict.predictor import Predictor
 from hive_mega.schedule.depths import draw_depths
 from hive_mega.schedule.hardware import H100
 from hive_mega.schedule.plan import Planner, StepPlan, create_planner
 from hive_mega.train.job import Job, prepare_job
 from hive_mega.train.loop import Training
+from null_gpu.environment import lone_ranks
 
 log = logging.getLogger("hive_mega.benchmark")
 
@@ -58,6 +59,7 @@ class Total:
             "step_seconds": self.seconds.total() / steps,
             "seconds": {kind: seconds / steps for kind, seconds in self.seconds.most_common()},
             "memory_gib": torch.cuda.max_memory_allocated() / 2**30,
+            "graph_breaks": len(torch._dynamo.utils.counters["graph_break"]),
         }
 
 
@@ -156,8 +158,14 @@ def _price_ours(workload: Workload, steps: Sequence[int]) -> dict[str, Any]:
         return total.figures(len(steps)) | {
             "tokens_per_s": tokens / total.seconds.total(),
             "tokens_per_sample": tokens / len(steps) / job.config.train.global_batch,
-            "compiled_graphs": compiled_graphs(),
+            "planned_step_seconds": fmean(_planned_seconds(job, training.planner, step) for step in steps),
         }
+
+
+def _planned_seconds(job: Job, planner: Planner, step: int) -> float:
+    """What `hive-mega plan` makes of the same step."""
+    lengths = job.corpus.lengths(np.array([member.sample_id for member in _plan(job, planner, step).members]))
+    return Predictor(job.config, job.layout, planner.speeds.hardware).predict([lengths], step).seconds
 
 
 def _likely_slowest(planner: Planner, plan: StepPlan) -> set[int]:

@@ -110,6 +110,15 @@ def create_workload(arguments: argparse.Namespace, folder: Path, samples: int | 
     return workload
 
 
+def drawn_workload(
+    size: str, stage: int, folder: Path, samples: int, *overrides: str, steps: int = 1
+) -> Workload:
+    options = {"size": size, "stage": stage, "steps": steps, "overrides": overrides}
+    return create_workload(
+        argparse.Namespace(**options, input=None, tokens=None, tokenizer=None), folder, samples
+    )
+
+
 def draw_samples(config: Config, count: int, tokens: int | None = None) -> list[tuple[tuple[int, int], int]]:
     """Each sample's photo size and word count. Text lengths are log-normal, as in instruction data."""
     random = np.random.default_rng(0)

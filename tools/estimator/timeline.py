@@ -5,10 +5,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from null_gpu.journal import COLLECTIVES, KERNELS, Call, Entry
-
 from estimator import rule
 from estimator.trace import TracedCall
+from null_gpu.journal import COLLECTIVES, KERNELS, Call, Entry
 
 WAITING_FOR_HOST, WAITING_FOR_COLLECTIVES = "waiting_for_host", "waiting_for_collectives"
 SLOWED_BY_COLLECTIVES, HOST_COPIES, LAUNCH_GAPS = "slowed_by_collectives", "host_copies", "launch_gaps"

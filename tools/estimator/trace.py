@@ -9,8 +9,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-from null_gpu import journal
-from null_gpu.journal import COLLECTIVES, Call, Entry
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,6 +16,8 @@ from triton import JITFunction
 
 from estimator.operations import price_inductor_kernel, price_operation, price_written_kernel
 from estimator.rule import Price
+from null_gpu import journal
+from null_gpu.journal import COLLECTIVES, Call, Entry
 
 # Watching changes a few of autograd's copies, and never these.
 LANDMARKS = {Call.PRODUCT, Call.DRIVER_KERNEL, Call.SYNC_DEVICE, *COLLECTIVES}

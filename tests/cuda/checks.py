@@ -1,0 +1,85 @@
+"""What must hold for every job on the null GPU."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from hive_mega.config import load_config
+from hive_mega.data.corpus import Corpus
+from null_gpu.journal import COLLECTIVES, SYNCHRONISATIONS, TRANSFERS, Call
+from tests.cuda.watching import (
+    assert_collectives_match,
+    assert_no_waiting_while_computing,
+    count,
+    watch_steps,
+)
+
+CARD_BYTES = 81079 * 2**20
+
+
+def varied_steps(corpus, replicas):
+    """For each replica: few and many tiles, short and long, shallow and deep, and then many micro-batches."""
+    lengths = corpus.lengths(np.arange(len(corpus)))
+    by_size = np.lexsort((lengths.tokens, lengths.tiles)).tolist()
+    shares = [
+        ([by_size[0]], [2]),
+        ([by_size[-1]], [40]),
+        (by_size[:2], [3, 9]),
+        (by_size[-3:-1], [1, 1]),
+        (by_size[:: len(by_size) // 12][:12], [33] * 9 + [10, 4, 1]),
+    ]
+    return [(ids * replicas, depths * replicas) for ids, depths in shares]
+
+
+def check_every_step(watched):
+    assert_no_waiting_while_computing(watched)
+    assert (watched.new_graphs, watched.graph_breaks) == (0, [])
+
+
+def check_at_paper_size(on_null_gpu, workload, gpus):
+    workload = workload.changed("train.global_batch=256", "data.workers=0")
+    config = workload.config()
+    steps = varied_steps(Corpus(config.data.train, config.data), gpus)
+    [watched] = on_null_gpu(watch_steps, workload.config, [*steps, 1], True, among=gpus)
+    check_every_step(watched)
+    # One wait for the loss and the norm, and one for the step's time.
+    assert {count(entries, SYNCHRONISATIONS) for entries in watched.steps} == {2}
+    for peak, predicted in watched.peak_bytes:
+        assert peak < CARD_BYTES and predicted == pytest.approx(peak, rel=0.1)
+    if config.train.trains_backbone:
+        check_overlap(watched.computing[-1])
+    return watched
+
+
+def check_overlap(entries):
+    """The first product need not wait for the last gather, nor the first reduction for the last product."""
+    calls = [entry.call for entry in entries]
+    products = [index for index, call in enumerate(calls) if call == Call.PRODUCT]
+    gathers = [entry for entry in entries if entry.call == Call.ALL_GATHER]
+    waits = [
+        each
+        for each in entries[: products[0]]
+        if each.call == Call.WAIT_EVENT and each.stream != gathers[0].stream
+    ]
+    assert 0 < len(waits) < len(gathers) / 2
+    assert calls.index(Call.REDUCE_SCATTER) < products[-1]
+    assert count(entries, COLLECTIVES) < 120
+
+
+def check_layout(on_null_gpu, world, folder, ranks, settings, stage=3):
+    overrides = world.overrides({"run.dir": folder} | settings)
+    resolve = partial(load_config, "tiny", stage, None, overrides)
+    # The run's own steps leave some replicas without images. The last leaves some without a sample.
+    all_watched = on_null_gpu(watch_steps, resolve, [1, 2, 3, 4, ([1], [12])], ranks=ranks)
+    assert_collectives_match([watched.entries for watched in all_watched])
+    stages = settings.get("parallel.pipeline", 1)
+    for watched in all_watched:
+        check_every_step(watched)
+        link_sms = {entry.sms for entry in watched.entries if entry.call in TRANSFERS}
+        product_sms = {
+            entry.sms for step in watched.computing for entry in step if entry.call == Call.PRODUCT
+        }
+        if stages > 1:  # A transfer spins until its peer comes, so products must not count on its SMs.
+            assert link_sms == {2} and product_sms == {132 - 2 * (stages - 1)}
+    return all_watched

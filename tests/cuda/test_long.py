@@ -1,0 +1,211 @@
+"""All of the CUDA code, on the null GPU. `make test-long` runs it."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from null_gpu import journal
+from null_gpu.environment import CACHE, one_rank_of
+from null_gpu.journal import Call
+from tests.cuda.checks import check_at_paper_size, check_layout
+from tests.cuda.watching import assert_collectives_match, compiled_graphs, count, watch_command
+from tests.support.world import read_metrics
+
+pytestmark = pytest.mark.long
+ROOT = Path(__file__).parents[2]
+needs_te = pytest.mark.skipif(
+    not any(CACHE.glob("te/site/transformer_engine/*.so")),
+    reason="`make test-long` builds Transformer Engine",
+)
+FP8_TE = pytest.param("fp8_te", marks=needs_te)
+COMPILED_BF16 = {"precision": "bf16", "compile": True}
+
+
+def python(environment, *arguments, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment | variables, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "eager"])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", FP8_TE])
+@pytest.mark.parametrize("stage", [1, 3])
+def test_the_papers_model_on_64_gpus(on_null_gpu, paper, stage, precision, compiled):
+    check_at_paper_size(
+        on_null_gpu, paper[stage].changed(f"precision={precision}", f"compile={compiled}"), 64
+    )
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings"),
+    [
+        (8, "precision=fp8"),
+        (4, "precision=bf16"),
+        (8, "precision=fp8 train.recompute=selective"),
+        (8, "precision=bf16 train.recompute=full"),
+        (64, "precision=fp8 train.offload=true"),
+        (64, "precision=bf16 parallel.tensor=2"),
+        (64, "precision=fp8 parallel.pipeline=4"),
+        (64, "precision=fp32 train.recompute=full"),
+    ],
+)
+def test_the_papers_model_fits_as_planned(on_null_gpu, paper, gpus, settings):
+    check_at_paper_size(on_null_gpu, paper[3].changed(*settings.split()), gpus)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stage", "settings"),
+    [
+        (1, 3, {"precision": "fp32", "train.offload": True}),
+        (3, 1, {"precision": "fp32"}),
+        (3, 3, COMPILED_BF16 | {"train.offload": True}),
+        (2, 3, {"precision": "fp8", "compile": True, "parallel.tensor": 2}),
+        (4, 1, {"precision": "bf16", "parallel.pipeline": 4}),
+        (3, 3, {"precision": "fp8", "parallel.pipeline": 3, "parallel.placement": "literal"}),
+        (8, 3, {"precision": "fp8", "parallel.tensor": 2, "parallel.pipeline": 2}),
+        (2, 3, COMPILED_BF16 | {"parallel.pipeline": 2}),
+        pytest.param(4, 3, {"precision": "fp8_te", "parallel.pipeline": 2}, marks=needs_te),
+    ],
+    ids=str,
+)
+def test_real_ranks_agree_on_their_collectives(on_null_gpu, world, tmp_path, ranks, stage, settings):
+    check_layout(on_null_gpu, world, tmp_path, ranks, settings, stage)
+
+
+def on_second_node(arguments):
+    """Two nodes of two ranks each, whose GPUs are all visible."""
+    os.environ.update(LOCAL_RANK=str(int(os.environ["RANK"]) % 2), LOCAL_WORLD_SIZE="2")
+    return watch_command(arguments)
+
+
+def test_a_rank_opens_communicators_only_on_its_own_gpu(on_null_gpu, world, tmp_path):
+    command = world.command(tmp_path, settings={"parallel.pipeline": 2})
+    journals = on_null_gpu(on_second_node, command, ranks=4)
+    opened = [
+        {each.device for each in entries if each.call == Call.OPEN_COMMUNICATOR} for entries in journals
+    ]
+    assert opened == [{0}, {1}, {0}, {1}]
+
+
+def test_a_run_saves_validates_and_resumes_on_another_layout(on_null_gpu, world, tmp_path):
+    for ranks, settings in ((2, {"train.steps": 2}), (4, {"parallel.tensor": 2, "parallel.pipeline": 2})):
+        command = world.command(tmp_path, settings=settings | {"precision": "fp8"})
+        assert_collectives_match(on_null_gpu(watch_command, command, ranks=ranks))
+    assert [line["step"] for line in read_metrics(tmp_path)] == [1, 2, 3, 4]
+    assert "valid_loss" in read_metrics(tmp_path)[-1]
+
+
+def has_apex():
+    try:
+        from apex.optimizers import FusedAdam  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
+def test_apexs_optimizer_steps_and_resumes(on_null_gpu, world, tmp_path):
+    if on_null_gpu(has_apex) != [True]:
+        pytest.skip("needs NVIDIA's apex, installed or on PYTHONPATH")
+    settings = {"train.optimizer": "apex", "precision": "bf16"}
+    check_layout(on_null_gpu, world, tmp_path / "watched", 2, settings)
+    for steps in (2, 4):
+        on_null_gpu(
+            watch_command, world.command(tmp_path / "run", 3, settings | {"train.steps": steps}), ranks=2
+        )
+    assert [line["step"] for line in read_metrics(tmp_path / "run")] == [1, 2, 3, 4]
+
+
+def generate_twice(folder, precision, compiled):
+    """The products that a second, longer batch runs, and the graphs that it compiles."""
+    from PIL import Image
+
+    from hive_mega import Decoding, Generator
+
+    generator = Generator.from_pretrained(folder, precision=precision, compiled=compiled)
+
+    def answer(words, depth):
+        images = [[Image.new("RGB", (32, 32))], *[[]] * (len(words) - 1)]
+        prompts = [generator.encode("red " * count, each) for count, each in zip(words, images, strict=True)]
+        list(generator.answer_all(prompts, Decoding(depth=depth, max_new_tokens=depth)))
+
+    answer([3, 1], depth=4)
+    first, graphs = journal.position(), compiled_graphs()
+    answer([9, 30, 5], depth=6)
+    return count(journal.entries_since(first), {Call.PRODUCT}), compiled_graphs() - graphs
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", FP8_TE])
+def test_generation(on_null_gpu, world, precision, compiled):
+    [(products, new_graphs)] = on_null_gpu(generate_twice, world.init, precision, compiled)
+    assert products > 6 * 4 * 4 and new_graphs == 0
+
+
+@pytest.mark.parametrize("layout", ["parallel.pipeline=1", "parallel.pipeline=2"])
+def test_a_launched_job_prints_no_warning(null_environment, world, tmp_path, layout):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    result = python(null_environment, *launcher, "-m", "hive_mega", *world.command(tmp_path), layout)
+    assert (result.returncode, result.stderr) == (0, "") and "on cuda" in result.stdout
+
+
+@pytest.mark.parametrize("command", ["preflight", "train"])
+def test_a_node_without_a_compiler_is_refused(null_environment, world, tmp_path, command):
+    arguments = [command, *world.command(tmp_path / "run", settings=COMPILED_BF16)[1:]]
+    caches = dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), str(tmp_path / "cache"))
+    result = python(null_environment, "-m", "hive_mega", *arguments, CC="/bin/false", **caches)
+    assert result.returncode == 1
+    assert re.fullmatch(r"error: compile=true cannot compile on .*Python\.h.*\n", result.stderr)
+
+
+def test_the_preflight_meets_the_memory_that_a_later_step_would_lack(null_environment, paper):
+    settings = paper[3].changed("train.global_batch=256", "train.micro_batch_tokens=7000").overrides
+    command = ["-m", "hive_mega", "preflight", "--recipe", "paper", "--stage", 3, *settings]
+    result = python(null_environment | one_rank_of(64), *command)
+    assert result.returncode == 1 and "ran out of memory; try train.micro_batch_tokens=3500" in result.stderr
+
+
+def test_slurms_warning_signal_spares_the_compilers_workers(null_environment, world, tmp_path):
+    caches = dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), str(tmp_path / "cache"))
+    variables = null_environment | caches | {"TORCHINDUCTOR_COMPILE_THREADS": "2"}
+    command = [sys.executable, "-m", "hive_mega", *world.command(tmp_path / "run", settings=COMPILED_BF16)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with psutil.Popen(command, env=variables, start_new_session=True, **pipes) as job:
+        while job.poll() is None and len(job.children(recursive=True)) < 3:  # The pool and its two workers.
+            time.sleep(0.1)
+        os.killpg(job.pid, signal.SIGUSR1)
+        output, _ = job.communicate()
+    assert job.returncode == 0 and "stopped after step 0" in output, output
+    assert "Traceback" not in output and "Warning" not in output, output
+
+
+def benchmark(tmp_path, *arguments):
+    result = python(os.environ, "tools/benchmark.py", *arguments, "--json", tmp_path / "figures.json")
+    assert result.returncode == 0, result.stderr
+    return json.loads((tmp_path / "figures.json").read_bytes())
+
+
+def test_the_rule_gives_the_published_gains_of_fp8(null_environment, tmp_path):
+    figures = benchmark(tmp_path, "calibrate")
+    assert figures["tensorwise"]["over_bf16"] == pytest.approx(7689.5 / 6150, abs=0.08)
+    assert figures["rowwise"]["over_bf16"] == pytest.approx(6768 / 6150, abs=0.08)
+    assert figures["without_recomputation"]["tflops_of_products_and_attention"] > 744
+
+
+@pytest.mark.parametrize(("precision", "baselines"), [("fp8", ["fp8_zero2", "zero3"]), ("bf16", ["zero1"])])
+def test_the_estimate_prices_the_baselines_and_the_planner_follows_it(
+    null_environment, tmp_path, precision, baselines
+):
+    figures = benchmark(
+        tmp_path, "estimate", f"precision={precision}", "--steps", 2, "--baselines", *baselines
+    )
+    assert sum(figures["seconds"].values()) == pytest.approx(figures["step_seconds"])
+    assert figures["planned_step_seconds"] == pytest.approx(figures["step_seconds"], rel=0.05)
+    assert [each["graph_breaks"] for each in figures["baselines"].values()] == [0] * len(baselines)
+    assert 0 < figures["ceiling_share"] < 1 and figures["speedup"] > 0

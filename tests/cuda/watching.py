@@ -1,0 +1,122 @@
+"""Runs inside processes on the null GPU, and reports what they ask of it."""
+
+import os
+import pickle
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+
+from hive_mega.parallel.launcher import Launch
+from hive_mega.parallel.topology import connect
+from hive_mega.predict.predictor import Predictor
+from hive_mega.schedule.memory import OUTSIDE_BYTES
+from hive_mega.train.job import prepare_job
+from hive_mega.train.loop import Training
+from hive_mega.train.rehearsal import fullest_work
+from null_gpu import absent_ranks, journal
+from null_gpu.environment import one_rank_of
+from null_gpu.journal import COLLECTIVES, SYNCHRONISATIONS, TRANSFERS, Call
+from tests.support.ranks import run_ranks
+
+
+def launch(ranks, among, function, arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        run_ranks(ranks, _as_rank, Path(folder), among, function, arguments, timeout=900)
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
+
+
+def _as_rank(folder, among, function, arguments):
+    if among:
+        from hive_mega.train import watchdog
+
+        os.environ.update(one_rank_of(among))
+        absent_ranks.connect_alone(torch)
+        absent_ranks.watch_alone(watchdog)
+    (folder / os.environ["RANK"]).write_bytes(pickle.dumps(function(*arguments)))
+
+
+class Watched(NamedTuple):
+    entries: list  # The whole journal.
+    computing: list  # The calls of each step, until its gradients are reduced.
+    steps: list  # And of each whole step.
+    new_graphs: int  # Since the trainer was built.
+    graph_breaks: list
+    peak_bytes: list  # Of each step, as torch reserved it and as `hive-mega plan` predicts it.
+
+
+def compiled_graphs():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def watch_steps(resolve, steps, fullest=False):
+    """`steps` has (ids, depths) for a step of those samples, or the number of one of the run's own."""
+    launch = Launch.from_environment()
+    job = prepare_job(resolve, launch.ranks)
+    with connect(launch, job.layout) as topology:
+        training = Training(job, topology)
+        feed, sharded, graphs = training.feed, training.trainer.sharded, compiled_graphs()
+        predictor = Predictor(job.config, job.layout, training.planner.speeds.hardware)
+        works = [
+            feed.training_work(step) if isinstance(step, int) else feed.work(1, *map(np.array, step), True)
+            for step in steps
+        ]
+        update, computing, whole, peaks = sharded.update, [], [], []
+
+        def note_and_update(*arguments, **options):
+            computing.append(journal.entries_since(first))
+            return update(*arguments, **options)
+
+        for work in works + [fullest_work(feed)] * fullest:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            first = journal.position()
+            with mock.patch.object(sharded, "update", note_and_update):
+                training.step(iter([work]))
+            whole.append(journal.entries_since(first))
+            predicted = predictor.memory_bytes(topology.place.stage, work.own.timetable)
+            peaks.append((torch.cuda.max_memory_reserved() + OUTSIDE_BYTES, predicted))
+    breaks = list(torch._dynamo.utils.counters["graph_break"])
+    return Watched(journal.entries_since(0), computing, whole, compiled_graphs() - graphs, breaks, peaks)
+
+
+def watch_command(arguments):
+    from hive_mega import cli
+
+    cli.main([str(each) for each in arguments])
+    return journal.entries_since(0)
+
+
+def count(entries, calls):
+    return sum(entry.call in calls for entry in entries)
+
+
+def assert_no_waiting_while_computing(watched):
+    assert any(count(entries, {Call.PRODUCT}) for entries in watched.computing)
+    assert [count(entries, SYNCHRONISATIONS) for entries in watched.computing] == [0] * len(watched.steps)
+
+
+def assert_collectives_match(journals):
+    """Every member opens each communicator on its own GPU, and the members' calls pair up in order."""
+    members = defaultdict(dict)
+    for local_rank, entries in enumerate(journals):
+        for entry in entries:
+            if entry.call in COLLECTIVES | TRANSFERS | {Call.OPEN_COMMUNICATOR}:
+                assert entry.device == local_rank
+                members[entry.handle].setdefault(entry.rank, []).append(entry)
+    assert members
+    for by_rank in members.values():
+        first = next(iter(by_rank.values()))[0]
+        assert sorted(by_rank) == list(range(first.ranks)), "a member never joined"
+        calls = [[_same_for_all_members(entry) for entry in entries] for entries in by_rank.values()]
+        assert all(each == calls[0] for each in calls)
+
+
+def _same_for_all_members(entry):
+    if entry.call in TRANSFERS:
+        return "transfer", entry.size, (entry.rank, entry.peer)[:: 1 if entry.call == Call.SEND else -1]
+    return entry.call, entry.size, entry.peer
