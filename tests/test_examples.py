@@ -1,5 +1,6 @@
 """The demo and the smoke test, as users start them, at a size that only proves that they run."""
 
+import json
 import os
 import re
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from examples.smoke_test import faults_in
 from hive_mega.demo.scenes import best_blind_accuracy
 from tests.support.world import read_metrics
 
@@ -31,7 +33,7 @@ def results(folder):
     one_test = "tests/test_kernels.py::test_in_fp8_a_token_does_not_depend_on_its_neighbours"
     commands = {
         "demo": ("-m", "hive_mega", "demo", "--scale", 0.01),
-        "smoke test": (ROOT / "examples" / "smoke_test.py", "--tests", one_test),
+        "smoke test": (ROOT / "examples" / "smoke_test.py", "--rehearse", "--tests", one_test),
     }
     with ThreadPoolExecutor() as pool:
         return {name: pool.submit(python, *command, cwd=folder) for name, command in commands.items()}
@@ -59,9 +61,41 @@ def test_the_blind_guess_takes_each_questions_commonest_answer():
     assert best_blind_accuracy([("a", "x"), ("a", "x"), ("a", "y"), ("b", "z")]) == 0.75
 
 
-def test_the_smoke_test_rehearses_on_a_cpu(results):
+def test_the_smoke_test_rehearses_on_a_cpu(results, folder):
     result = results["smoke test"].result()
-    assert result.returncode == 0, result.stdout + result.stderr
-    tests, compared, *others = [re.split(r"\s{2,}", line) for line in result.stdout.splitlines()[-4:]]
-    assert [row[1] for row in (tests, compared, *others)] == ["ok"] * 4
-    assert float(compared[-2]) > 0, "the baselines ran"
+    assert result.returncode == 0 and "says nothing about a GPU" in result.stdout, (
+        result.stdout + result.stderr
+    )
+    report = json.loads((folder / "hive-smoke-test.json").read_bytes())
+    assert report["passed"] and report["rehearsal"] and report["machine"]["packages"]["torch"]
+    _, compared, *others = report["checks"]
+    assert compared["figures"]["speedup"] > 0, "the baselines ran"
+    assert [each["figures"]["hive_mega"]["estimated_compute_tflops"] > 0 for each in others] == [True] * 2
+
+
+def test_the_smoke_test_stops_where_torch_sees_no_gpu(tmp_path):
+    result = python(ROOT / "examples" / "smoke_test.py", cwd=tmp_path)
+    assert result.returncode == 1 and not any(tmp_path.iterdir())
+    assert re.fullmatch(r"error: torch sees no GPU: .+ add --rehearse\n", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({"loss": 0.0}, "its loss is 0.0"),
+        ({"grad_norm": float("nan")}, "norm nan"),
+        ({"recompilations": 2}, "compiled 2 graphs"),
+        ({"compute_tflops": 400}, "50% of the estimated rate"),
+    ],
+)
+def test_the_smoke_test_fails_a_run_that_is_wrong_or_slow(change, fault):
+    sound = {
+        "loss": 11,
+        "grad_norm": 3,
+        "recompilations": 0,
+        "compute_tflops": 700,
+        "estimated_compute_tflops": 800,
+    }
+    assert faults_in({"device": "NVIDIA H100 80GB HBM3", "hive_mega": sound}) == []
+    [found] = faults_in({"device": "NVIDIA H100 80GB HBM3", "hive_mega": sound | change})
+    assert fault in found

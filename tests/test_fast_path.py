@@ -112,16 +112,16 @@ def check_compiled(world, precision, recompute, least_cosine):
                     torch.cosine_similarity(actual[name].flatten(), gradient.flatten(), dim=0) > least_cosine
                 ), name
         graphs = counters["stats"]["unique_graphs"]
-        for count, depths in ((3, [2, 40, 3]), (6, [9, 1, 1, 5, 12, 7])):
+        for count, depths in ((3, [2, 40, 3]), (6, [9, 1, 1, 5, 12, 7]), (1, [3])):
             take_step(training, with_images(world, count), depths)
         assert counters["stats"]["unique_graphs"] == graphs, "it recompiled"
-        assert precision == "fp8_te" or not counters["graph_break"], list(counters["graph_break"])
+        assert not counters["graph_break"], list(counters["graph_break"])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("precision", "recompute", "least_cosine"),
-    [("bf16", "none", 0.999), ("fp8", "selective", 0.98), ("fp8_te", "none", 0.98)],
+    [("bf16", "none", 0.999), ("fp8", "none", 0.98), ("fp8", "selective", 0.98), ("fp8_te", "none", 0.98)],
 )
 def test_compiled_low_precision_follows_the_plain_model_without_recompiling(
     world, precision, recompute, least_cosine

@@ -122,6 +122,35 @@ def test_low_precision_stays_within_its_rounding(expected, trained, name, stage,
     torch.testing.assert_close(actual[:, 1], history[:, 1], rtol=noise, atol=0)
 
 
+def distance(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("name", ["DP3", "PP2", "TP2", "TP2xPP2xDP2"])
+def test_in_low_precision_a_layout_changes_no_more_than_rounding_does(trained, name, precision):
+    """Rounding noise is how far one process is from fp32. Two runs that round apart differ by 1.4 of it."""
+
+    def results(run):
+        moments = read_arrays(run, "exp_avg")  # A weighted sum of the four steps' gradients.
+        gradients = torch.cat([moments[weight].flatten() for weight in sorted(moments)])
+        return curve(run, "loss"), curve(run, "grad_norm"), gradients
+
+    exact, alone, spread = map(
+        results, (trained("DP1"), trained("DP1", 3, precision), trained(name, 3, precision))
+    )
+    noise = list(map(distance, alone, exact))
+    shares = [distance(*pair) / each for *pair, each in zip(spread, alone, noise, strict=True)]
+    print(
+        f"{precision} {name}: noise",
+        *(f"{each:.1e}" for each in noise),
+        "| shares",
+        *(f"{each:.2f}" for each in shares),
+    )
+    # Four losses and norms are few draws of the noise, and the gradients are many.
+    assert max(shares[:2]) < 3 and shares[2] < 1.5
+
+
 @pytest.mark.parametrize("name", ["DP3", "PP2xDP2"])
 def test_a_replica_may_be_left_without_a_sample(world, tmp_path, name):
     ranks, settings = LAYOUTS[name]

@@ -15,9 +15,14 @@ STRIP = 128
 TOGETHER = 512  # The most tokens of short sequences in one product; more would leave a CPU's cache.
 
 
+def takes_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    """Then the sequences' bounds belong on the GPU. Otherwise the host reads them."""
+    return device.type == "cuda" and dtype == torch.bfloat16
+
+
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int) -> Tensor:
     """q, k, v: (tokens, heads, head_dim). Sequence i is bounds[i]:bounds[i + 1], at most `longest` long."""
-    if q.is_cuda and q.dtype == torch.bfloat16:
+    if takes_flash(q.device, q.dtype):
         # Kept for the backward pass as a view, v would keep the unrotated q and k too.
         v = v.contiguous() if v.requires_grad else v
         output = varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=(-1, 0))

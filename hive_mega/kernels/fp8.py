@@ -42,9 +42,10 @@ def pad_tokens(x: Tensor) -> Tensor:
 class Fp8Products(Products):
     """One scale per token and per output channel; weight gradients, which sum over tokens, per channel."""
 
-    is_fp8 = defers = True
+    is_fp8 = True
 
-    def __init__(self, compiled: bool) -> None:
+    def __init__(self, compiled: bool, defers: bool = True) -> None:
+        self.defers = defers
         self.quantize_weight = torch.compile(quantize_rows, dynamic=False) if compiled else quantize_rows
 
     def prepare(self, matrix: Tensor) -> Operand:
@@ -62,7 +63,7 @@ class Fp8Products(Products):
         self.store(total, unscaled_product(grad, x, fast_accumulation=False), grad_scale, x_scale, overwrite)
 
     def by_channels(self, pieces: Sequence[Operand]) -> Operand:
-        """From pieces (tokens, channels) with a scale per token, (channels, all tokens) with one per channel."""
+        """Pieces (tokens, channels), scaled by token, as one (channels, all tokens), scaled by channel."""
         return quantize_rows(pad_tokens(torch.cat([values.float() * scale for values, scale in pieces])).T)
 
     def store(

@@ -69,11 +69,12 @@ class ResidentLinear(nn.Module):
         super().__init__()
         self.weight = weight
         self.products = products
+        self.operand: Operand = ()
+        self.transposed: Operand = ()
         self.ticket = None
         if gradient := main_grad(weight):
             gradient.take_terms(products.accumulate, products.defers)
             self.ticket = gradient.ticket
-        self.release()
 
     @torch.no_grad()
     def prepare(self, backward: bool) -> None:
@@ -84,8 +85,7 @@ class ResidentLinear(nn.Module):
 
     def release(self) -> None:
         """Forget the prepared weight, so that a stale one can never be used."""
-        self.operand: Operand = ()
-        self.transposed: Operand = ()
+        self.operand, self.transposed = (), ()
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():

@@ -29,7 +29,8 @@ def choose_products(precision: Precision, device: torch.device, compiled: bool) 
         if not on_cpu and torch.cuda.get_device_capability(device) < (8, 9):
             raise UserError(f"the {torch.cuda.get_device_name(device)} has no FP8; use precision=bf16")
         if on_cpu or not compiled:
-            return Fp8Products(compiled)
+            # In torch code, one product over all rounds takes fp32 copies, for which a GPU has no room.
+            return Fp8Products(compiled, defers=on_cpu)
         from hive_mega.kernels.fp8_triton import TritonFp8Products
 
         return TritonFp8Products(compiled)

@@ -10,13 +10,11 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from hive_mega.parallel.stopwatch import Stopwatch
+from hive_mega.schedule.memory import OPEN_SENDS
 from hive_mega.schedule.segments import Segment, Value
 from hive_mega.schedule.timetable import Compute, Operation, Transfer
 
 RunSegment = Callable[[Segment, list[Tensor]], Sequence[Tensor]]
-
-# A send keeps its tensor alive until it is waited for.
-MAX_OPEN_SENDS = 16
 
 
 class Executor:
@@ -77,7 +75,7 @@ class Executor:
         tensor = value.grad if transfer.gradient else value.detach()
         assert tensor is not None
         self._sends.append(self.topology.links[transfer.target].start(dist.isend, tensor.contiguous()))
-        if len(self._sends) > MAX_OPEN_SENDS:
+        if len(self._sends) > OPEN_SENDS:
             self._wait(self._sends.popleft())
 
     def _receive(self, transfer: Transfer) -> None:

@@ -34,6 +34,7 @@ def open_links(layout: Layout, rank: int, own_gpu: list[int] | None, timeout: ti
         pairs = [[layout.rank(place._replace(stage=stage)) for stage in stages] for place in pipelines]
         group, _ = dist.new_subgroups_by_enumeration(pairs, timeout, pg_options=options)
         if own.stage in stages:
+            assert isinstance(group, dist.ProcessGroup)
             other = sum(stages) - own.stage
             links[other] = Link(layout.rank(own._replace(stage=other)), group)
             dist.barrier(group, device_ids=own_gpu)  # Or the first transfer would stall the host.

@@ -76,8 +76,8 @@ def shard_of(name: str, shape: tuple[int, ...], backbone: BackboneConfig, rank: 
     mlp_unit = ALIGNMENT if aligned else 1
     match name.split(".")[-3:]:
         case ["attn", "Wqkv", "weight"]:
-            rows = share(backbone.width, backbone.head_dim, copies=3).view(3, -1, backbone.head_dim)
-            return Shard(shape, 0, torch.cat([pairs_apart(rows[:2]), rows[2:]]).flatten())
+            heads = share(backbone.width, backbone.head_dim, copies=3).view(3, -1, backbone.head_dim)
+            return Shard(shape, 0, torch.cat([pairs_apart(heads[:2]), heads[2:]]).flatten())
         case [_, "attn", "qk_bias"]:
             return Shard(shape, 2, share(backbone.heads, 1))
         case ["attn", "proj", "weight"]:

@@ -1,7 +1,7 @@
 """DeepSpeed ZeRO-3 over one stage's replicas, gathering once and reducing once per step.
 
 DeepSpeed partitions the weights, and holds the partitions, their gradients and the optimizer's state in flat
-groups. It is given stand-ins rather than the model, so it hooks nothing. A step works on the flat groups and on
+groups. It is given stand-ins rather than the model, so it hooks nothing. A step works on those groups and on
 a few dozen buckets, never on single parameters, and its micro-batches may differ between the ranks.
 """
 

@@ -100,8 +100,8 @@ class Predictor:
         return moved / bandwidth + count * (replicas - 1) * hardware.hop_s
 
     def memory_bytes(self, stage: int, timetable: Timetable) -> float:
-        program = timetable.programs[stage]
-        changes = [
-            (-1 if op.backward else 1) * op.segment.cost.kept for op in program if isinstance(op, Compute)
-        ]
-        return OUTSIDE_BYTES + self.weights[stage].device_bytes + np.cumsum([0, *changes]).max()
+        computes = [op for op in timetable.programs[stage] if isinstance(op, Compute)]
+        kept = np.cumsum([0, *((-1 if op.backward else 1) * op.segment.cost.kept for op in computes)]).max()
+        tokens = max((op.segment.inputs[0].rows for op in computes if op.segment.inputs), default=0)
+        passing = tokens * self.planner.activations.passing_per_token
+        return OUTSIDE_BYTES + self.weights[stage].device_bytes + kept + passing

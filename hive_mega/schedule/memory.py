@@ -7,8 +7,9 @@ from hive_mega.config import PATCHES_PER_TOKEN_SIDE, Config
 from hive_mega.schedule.layout import Layout
 from hive_mega.schedule.placement import Placement
 
-WORKSPACE_BYTES = 3 * 2**30  # Logits, the vocabulary's gradient, and one block's temporaries.
+LOGIT_BYTES = 2**30  # A chunk of them, with its gradient.
 OUTSIDE_BYTES = 3 * 2**30  # What torch does not count: the CUDA context and NCCL's buffers.
+OPEN_SENDS = 16  # At most. Each keeps its tensor alive until it is waited for.
 USABLE_SHARE = 0.96  # Of a device, for a plan that fills it. The rest is for error and fragments.
 
 
@@ -17,23 +18,36 @@ class Activations:
     """In bytes. The widths are those that torch saves, as seen on the null GPU."""
 
     config: Config
-    tensor: int
+    layout: Layout
+
+    @property
+    def state(self) -> int:
+        """One token's."""
+        return self.config.element_bytes * self.config.model.backbone.width
 
     @cached_property
     def per_block_token(self) -> float:
         config, backbone = self.config, self.config.model.backbone
         if config.train.recompute == "full":
-            return config.element_bytes * backbone.width
+            return self.state
         # Of each product's input: none under frozen weights, and half as many bytes in FP8.
         kept_input = config.train.trains_backbone * (0.5 if config.precision == "fp8" else 1)
         whole = (3 if config.compile else 4) + kept_input
         split = 4 + kept_input * (config.precision == "fp8")
-        attention = backbone.width * (whole + split / self.tensor)
+        attention = backbone.width * (whole + split / self.layout.tensor)
         mlp = (
             backbone.width * kept_input
-            + backbone.mlp_width * (2 + kept_input + (not config.compile)) / self.tensor
+            + backbone.mlp_width * (2 + kept_input + (not config.compile)) / self.layout.tensor
         )
         return config.element_bytes * (attention + mlp * (config.train.recompute == "none"))
+
+    @cached_property
+    def passing_per_token(self) -> float:
+        """Tensors on their way, and one block's temporaries. Uncompiled, FP8's casts make fp32 copies."""
+        config, backbone = self.config, self.config.model.backbone
+        copies = 8 if config.compile else 24 if config.precision == "fp8" else 12
+        block = config.element_bytes * copies * (backbone.width + backbone.mlp_width / self.layout.tensor)
+        return block + OPEN_SENDS * self.state * (self.layout.stages > 1)
 
     @cached_property
     def per_tile(self) -> float:
@@ -83,7 +97,9 @@ class StageWeights:
         config, replicas = self.config, self.layout.replicas
         whole = config.element_bytes * self.elements + 2 * config.uses_fp8 * self.matrices + 4 * self.trained
         partitions = config.element_bytes * (replicas > 1) + 16 * (not config.train.offload)
-        return whole + partitions * self.trained / replicas + WORKSPACE_BYTES
+        # The embedding's and the head's gradient, before they reach the total.
+        passing = 2 * config.element_bytes * self._by_part["vocabulary."] * config.train.trains_backbone
+        return whole + partitions * self.trained / replicas + passing + LOGIT_BYTES
 
     def room(self, memory_bytes: float) -> float:
         """For activations."""

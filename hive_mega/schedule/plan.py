@@ -140,7 +140,7 @@ def create_planner(config: Config, layout: Layout, hardware: Hardware) -> Planne
         mean_depth = depth.fixed or depth.mean + 1
         placement = ring_placement(cost, layout.stages, mean_depth, data.max_tokens // 2, data.max_tiles + 1)
     speeds = Speeds(hardware, layout, row_bytes=model.backbone.width * config.element_bytes)
-    activations = Activations(config, layout.tensor)
+    activations = Activations(config, layout)
     stages = (StageWeights(config, layout, placement, stage) for stage in range(layout.stages))
     budget = _budget(config, activations, layout.stages, hardware, stages)
     return Planner(cost, activations, placement, speeds, layout.replicas, budget)
@@ -152,11 +152,12 @@ def _budget(
     # A stage holds fewer weights and gradients than a whole replica, and activations may take their room.
     in_flight, per_token = 2 - 1 / stages, activations.per_token
     most_per_token = per_token + activations.per_tile / config.model.vision.tokens_per_tile
-    tokens = config.train.micro_batch_tokens or hardware.most_tokens
+    tokens: float = config.train.micro_batch_tokens or hardware.most_tokens
     as_counted = Budget(tokens, 0, in_flight * tokens * most_per_token)
     if config.train.micro_batch_tokens:
         return as_counted
     room = min(each.room(hardware.memory_bytes) for each in weights)
-    if room >= as_counted.kept_bytes:
+    if room >= as_counted.kept_bytes + tokens * activations.passing_per_token:
         return as_counted
-    return Budget(min(tokens, room / in_flight / per_token), activations.per_tile / per_token, room)
+    tokens = min(tokens, room / (in_flight * per_token + activations.passing_per_token))
+    return Budget(tokens, activations.per_tile / per_token, room - tokens * activations.passing_per_token)

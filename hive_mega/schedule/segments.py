@@ -126,5 +126,9 @@ class SegmentBuilder:
         """Of the first `samples` passing so many blocks."""
         costs, tokens = self.costs, self.batch.bounds[samples]
         flop = blocks * costs.block(tokens, sum(member.tokens**2 for member in self.batch.members[:samples]))
-        kept = gradient * blocks * tokens * self.activations.per_block_token
+        # On a ring, a segment's output is not the next one's input too.
+        per_token = blocks * self.activations.per_block_token + self.activations.state * (
+            self.placement.stages > 1
+        )
+        kept = gradient * tokens * per_token
         return Cost(gradient * costs.backward, flop, block_tokens=blocks * tokens, kept=kept)

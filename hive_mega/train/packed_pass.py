@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from hive_mega.kernels.attention import takes_flash
 from hive_mega.model.blocks import PackedContext, rotation_at
 from hive_mega.model.hive import HiveModel
 from hive_mega.schedule.micro_batch import Cue, MicroBatch
@@ -25,6 +26,7 @@ class PackedPass:
     model: HiveModel
     batch: MicroBatch
     tensors: PackedTensors
+    dtype: torch.dtype
     longest: int  # A bound on any sample's length, fixed so that nothing recompiles.
     state_seed: Callable[[int], int]  # From a sample's slot.
     loss_weight: float
@@ -52,11 +54,16 @@ class PackedPass:
 
     def _context(self, samples: int) -> PackedContext:
         rotation = self._rotation[: self.batch.bounds[samples]]
-        return PackedContext(rotation.detach(), self.tensors.bounds[: samples + 1].detach(), self.longest)
+        return PackedContext(rotation.detach(), self._bounds[: samples + 1].detach(), self.longest)
 
     @cached_property
     def _rotation(self) -> Tensor:
         return rotation_at(self.tensors.positions, self.model.config.backbone)
+
+    @cached_property
+    def _bounds(self) -> Tensor:
+        bounds, device = self.tensors.bounds, self.tensors.input_ids.device
+        return bounds.to(device, non_blocking=True) if takes_flash(device, self.dtype) else bounds
 
     def _cues(self, trained: bool) -> list[Cue]:
         return [cue for cue in self.batch.cues if cue.trains == trained]

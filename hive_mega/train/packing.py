@@ -21,7 +21,10 @@ class PackedTensors(NamedTuple):
     scored_samples: Tensor  # The sample of each target.
 
     def to(self, device: torch.device) -> "PackedTensors":
-        return PackedTensors(*(tensor.to(device, non_blocking=True) for tensor in self))
+        """All but the bounds."""
+        return PackedTensors(
+            *(each if each is self.bounds else each.to(device, non_blocking=True) for each in self)
+        )
 
 
 def pack_samples(samples: Sequence[Sample], image_token: int | None) -> PackedTensors:

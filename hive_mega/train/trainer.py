@@ -79,6 +79,7 @@ class Trainer:
                 model,
                 batch,
                 tensors.to(topology.device),
+                self.dtype,
                 self.config.data.max_tokens,
                 state_seed,
                 loss_weight=1 / max(work.plan.supervised, 1),

@@ -25,7 +25,7 @@ def test_a_sound_job_passes_and_its_run_is_untouched(world, interrupted):
     (interrupted / ".preflight/trial/checkpoints/step-00000001").mkdir(parents=True)  # A killed one's.
     job = preflight(world, interrupted, 2, {"parallel.pipeline": 2}).succeeded()
     topics = [line.split()[0] for line in job.text.splitlines()]
-    assert topics == ["node", "collectives", "checkpoint", "loss", "English", "preflight"]
+    assert topics == ["node", "collectives", "memory", "checkpoint", "loss", "English", "preflight"]
     assert {path: path.stat().st_mtime_ns for path in before} == before
     assert [path.name for path in (interrupted / ".preflight").iterdir()] == ["lock"]
 

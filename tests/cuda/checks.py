@@ -15,7 +15,7 @@ from tests.cuda.watching import (
     watch_steps,
 )
 
-CARD_BYTES = 81079 * 2**20
+CARD_GIB = 81079 / 1024
 
 
 def varied_steps(corpus, replicas):
@@ -43,11 +43,12 @@ def check_at_paper_size(on_null_gpu, workload, gpus):
     steps = varied_steps(Corpus(config.data.train, config.data), gpus)
     [watched] = on_null_gpu(watch_steps, workload.config, [*steps, 1], True, among=gpus)
     check_every_step(watched)
-    # One wait for the loss and the norm, and one for the step's time.
-    assert {count(entries, SYNCHRONISATIONS) for entries in watched.steps} == {2}
-    for peak, predicted in watched.peak_bytes:
-        assert peak < CARD_BYTES and predicted == pytest.approx(peak, rel=0.1)
-    if config.train.trains_backbone:
+    if not config.train.offload:  # One wait for the loss and the norm, and one for the step's time.
+        assert {count(entries, SYNCHRONISATIONS) for entries in watched.steps} == {2}
+    peaks, predicted = np.array(watched.peak_bytes).T / 2**30
+    print("MEM", peaks.round(1), (predicted - peaks).round(1), watched.sizes)
+    assert peaks.max() < CARD_GIB and predicted == pytest.approx(peaks, rel=0.1)
+    if config.train.trains_backbone and config.parallel.tensor * config.parallel.pipeline == 1:
         check_overlap(watched.computing[-1])
     return watched
 

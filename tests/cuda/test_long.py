@@ -53,6 +53,7 @@ def test_the_papers_model_on_64_gpus(on_null_gpu, paper, stage, precision, compi
         (64, "precision=fp8 train.offload=true"),
         (64, "precision=bf16 parallel.tensor=2"),
         (64, "precision=fp8 parallel.pipeline=4"),
+        (8, "precision=fp8 parallel.pipeline=4"),
         (64, "precision=fp32 train.recompute=full"),
     ],
 )

@@ -42,11 +42,12 @@ def _as_rank(folder, among, function, arguments):
 
 class Watched(NamedTuple):
     entries: list  # The whole journal.
-    computing: list  # The calls of each step, until its gradients are reduced.
+    computing: list  # The calls of each step, until it waits for its gradients' reduction.
     steps: list  # And of each whole step.
     new_graphs: int  # Since the trainer was built.
     graph_breaks: list
     peak_bytes: list  # Of each step, as torch reserved it and as `hive-mega plan` predicts it.
+    sizes: list
 
 
 def compiled_graphs():
@@ -59,29 +60,40 @@ def watch_steps(resolve, steps, fullest=False):
     job = prepare_job(resolve, launch.ranks)
     with connect(launch, job.layout) as topology:
         training = Training(job, topology)
-        feed, sharded, graphs = training.feed, training.trainer.sharded, compiled_graphs()
+        feed, weights, graphs = training.feed, training.trainer.sharded.weights, compiled_graphs()
         predictor = Predictor(job.config, job.layout, training.planner.speeds.hardware)
         works = [
             feed.training_work(step) if isinstance(step, int) else feed.work(1, *map(np.array, step), True)
             for step in steps
         ]
-        update, computing, whole, peaks = sharded.update, [], [], []
+        finish, computing, whole, peaks = weights.finish_reductions, [], [], []
 
-        def note_and_update(*arguments, **options):
+        def note_and_finish():
             computing.append(journal.entries_since(first))
-            return update(*arguments, **options)
+            finish()
 
         for work in works + [fullest_work(feed)] * fullest:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             first = journal.position()
-            with mock.patch.object(sharded, "update", note_and_update):
+            with mock.patch.object(weights, "finish_reductions", note_and_finish):
                 training.step(iter([work]))
             whole.append(journal.entries_since(first))
             predicted = predictor.memory_bytes(topology.place.stage, work.own.timetable)
             peaks.append((torch.cuda.max_memory_reserved() + OUTSIDE_BYTES, predicted))
     breaks = list(torch._dynamo.utils.counters["graph_break"])
-    return Watched(journal.entries_since(0), computing, whole, compiled_graphs() - graphs, breaks, peaks)
+    return Watched(
+        journal.entries_since(0),
+        computing,
+        whole,
+        compiled_graphs() - graphs,
+        breaks,
+        peaks,
+        [
+            [(b.tokens, b.tiles, b.rounds) for b in w.own.micro_batches][:2]
+            for w in works + [fullest_work(feed)]
+        ],
+    )
 
 
 def watch_command(arguments):

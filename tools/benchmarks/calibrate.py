@@ -43,9 +43,8 @@ class LlamaBlock(nn.Module):
         q, k, v = (layer(normed).unflatten(-1, (-1, HEAD_DIM)) for layer in (self.q, self.k, self.v))
         q, k = rotated(q), rotated(k)
         k, v = (each.repeat_interleave(HEADS // KEY_HEADS, dim=2) for each in (k, v))
-        attended = F.scaled_dot_product_attention(
-            *(each.transpose(1, 2) for each in (q, k, v)), is_causal=True
-        )
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         normed = self.mlp_norm(x)
         return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
@@ -108,10 +107,12 @@ def _price_step(recipe: str, as_published: bool = True) -> dict[str, float]:
         config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True)
         config = config if recipe == "tensorwise" else float8.Float8LinearConfig.from_recipe_name(recipe)
         float8.convert_to_float8_training(model.blocks, config=config)
-    shard = partial(fully_shard, mp_policy=MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32))
+    shard: Any = partial(
+        fully_shard, mp_policy=MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    )
     for index, block in enumerate(model.blocks):
         kept = checkpoint_wrapper(block, context_fn=_keep_every_other_product) if as_published else block
-        model.blocks[index] = shard(torch.compile(kept, fullgraph=True))  # type: ignore[arg-type]
+        model.blocks[index] = shard(torch.compile(kept, fullgraph=True))
     shard(model).to_empty(device="cuda")
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     ids = torch.zeros(1, TOKENS, dtype=torch.long, device="cuda")

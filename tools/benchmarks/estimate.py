@@ -150,7 +150,7 @@ def _price_ours(workload: Workload, steps: Sequence[int]) -> dict[str, Any]:
             for step in steps:
                 plan = _plan(job, training.planner, step)
                 shares = [price_share(step, replica) for replica in _likely_slowest(training.planner, plan)]
-                total.seconds.update(max(shares, key=Counter.total))
+                total.seconds.update(max(shares, key=lambda seconds: sum(seconds.values())))
                 total.flop += float(plan.costs.sum()) / launch.ranks
                 tokens += plan.tokens
         except torch.OutOfMemoryError:

@@ -86,7 +86,7 @@ def _compare(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _plain_loop(file: Path, images: Path, output: Path, tokenizer: Tokenizer, encoding: Encoding) -> None:
-    """Our job, in one process: it checks each image as cheaply as we do, and leaves the tiles to the loader."""
+    """Our job in one process: it checks each image as cheaply as we do, and cuts no tiles either."""
     from streaming import MDSWriter
 
     template = ChatTemplate(tokenizer)

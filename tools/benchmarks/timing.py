@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from itertools import chain
+from itertools import chain, islice, tee
 from typing import Any
 
 import psutil
@@ -12,6 +12,8 @@ import torch.distributed as dist
 from benchmarks.workload import Workload
 from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.topology import Topology, connect
+from hive_mega.predict.predictor import Predictor
+from hive_mega.schedule.memory import OUTSIDE_BYTES
 from hive_mega.train.job import Job, prepare_job
 from hive_mega.train.loop import Training
 
@@ -34,6 +36,7 @@ def time_steps(training: Training, numbers: range) -> dict[str, Any]:
     works = training.prefetcher.stream(numbers)
     if training.config.data.workers:  # In a run they have read ahead during the step before.
         works = chain([next(works)], works)
+    works, planned = tee(works)
     graphs, start = compiled_graphs(), synchronized_clock(training.topology)
     steps = [training.step(works) for _ in numbers]
     seconds = synchronized_clock(training.topology) - start
@@ -42,14 +45,21 @@ def time_steps(training: Training, numbers: range) -> dict[str, Any]:
         phases.update(step["seconds"])
     tokens = sum(step["tokens"] for step in steps)
     teraflop = sum(step["tflops_per_rank"] * step["step_seconds"] for step in steps)
+    timetables = [work.own.timetable for work in islice(planned, len(steps))]
+    predictor = Predictor(training.config, training.job.layout, training.planner.speeds.hardware)
+    planned_bytes = max(predictor.memory_bytes(0, each) for each in timetables) - OUTSIDE_BYTES
     return {
+        "loss": steps[-1]["loss"],
+        "grad_norm": steps[-1]["grad_norm"],
         "tokens_per_s": tokens / seconds,
         "tflops_per_rank": teraflop / seconds,
         "compute_tflops": teraflop / phases["compute"],
+        "estimated_compute_tflops": teraflop / sum(each.seconds for each in timetables),
         "tokens_per_sample": tokens / len(steps) / training.config.train.global_batch,
         "seconds": seconds,
         "time_share": {phase: spent / seconds for phase, spent in phases.items()},
         "memory_gib": steps[-1]["memory_gib"],
+        "estimated_memory_gib": planned_bytes / 2**30,
         "recompilations": compiled_graphs() - graphs,
     }
 

@@ -109,7 +109,7 @@ def _with_spread(key: str, values: list[float]) -> dict[str, float]:
 def _take_baseline_turn(
     contender: Contender, baseline: Baseline, workload: Workload, round: int, arguments: argparse.Namespace
 ) -> None:
-    """The first round, which has the longest samples, finds its best size. It recomputes only if none fits."""
+    """The first round has the longest samples, and finds its best size. It recomputes only if none fits."""
     if round and not contender.turns:
         return
     ways = [[(rows, recompute) for rows in arguments.rows] for recompute in (False, True)]

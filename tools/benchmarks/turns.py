@@ -37,7 +37,7 @@ def level_cpu_kernels() -> None:
     def attend(_context: DenseContext, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         rows, length = q.shape[:2]
         bounds = torch.arange(rows + 1, dtype=torch.int32) * length
-        return packed_attention(*(x.flatten(0, 1) for x in (q, k, v)), bounds, length).view_as(q)
+        return packed_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), bounds, length).view_as(q)
 
     _for_good.enter_context(mock.patch.object(DenseContext, "attend", attend))
     _for_good.enter_context(mock.patch.object(PackedProducts, "suit", lambda device, dtype: False))

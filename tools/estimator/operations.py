@@ -45,7 +45,9 @@ def price_operation(operation: OpOverload, arguments: dict[str, Any], result: An
         share = 1.0
         if name == "_scaled_mm":
             share = rule.fp8_share(arguments["scale_a"].numel() > 1, arguments.get("use_fast_accum", False))
-        return rule.product((math.prod(a.shape[:-1]), *b.shape[-2:]), a.element_size(), moved, share)
+        return rule.product(
+            (math.prod(a.shape[:-1]), b.shape[-2], b.shape[-1]), a.element_size(), moved, share
+        )
     if "flash_attention" in name:
         return _price_attention(arguments, backward="backward" in name, cudnn=cudnn)
     if "convolution" in name:  # A patch embedding, which is a product.

@@ -10,7 +10,7 @@ from estimator.trace import TracedCall
 from null_gpu.journal import COLLECTIVES, KERNELS, Call, Entry
 
 WAITING_FOR_HOST, WAITING_FOR_COLLECTIVES = "waiting_for_host", "waiting_for_collectives"
-SLOWED_BY_COLLECTIVES, HOST_COPIES, LAUNCH_GAPS = "slowed_by_collectives", "host_copies", "launch_gaps"
+SLOWED_BY_COLLECTIVES, HOST_COPIES = "slowed_by_collectives", "host_copies"
 
 
 @dataclass(eq=False, slots=True)
@@ -28,8 +28,8 @@ def replay(calls: Sequence[TracedCall]) -> dict[str, float]:
     for entry, host_seconds, price in calls:
         gpu.run(seconds=host_seconds + _driver_seconds(entry))
         if entry.call in KERNELS:
-            kind, seconds = price or (LAUNCH_GAPS, 0)
-            gpu.enqueue(entry.stream, _Task(kind, seconds + rule.KERNEL_GAP_SECONDS))
+            assert price, "a kernel was launched that the tracer did not see"
+            gpu.enqueue(entry.stream, _Task(price.kind, price.seconds + rule.KERNEL_GAP_SECONDS))
         elif entry.call == Call.HOST_COPY:
             gpu.enqueue(entry.stream, _Task(HOST_COPIES, entry.size / rule.HOST_LINK_BYTES_PER_S))
         elif entry.call in COLLECTIVES:

@@ -26,7 +26,7 @@ LANDMARKS = {Call.PRODUCT, Call.DRIVER_KERNEL, Call.SYNC_DEVICE, *COLLECTIVES}
 class TracedCall(NamedTuple):
     entry: Entry
     host_seconds: float  # Since the call before.
-    price: Price | None  # An operation's first kernel carries the price of all its kernels.
+    price: Price | None  # Of a kernel.
 
 
 def trace(work: Callable[[], object], cudnn: bool = True) -> list[TracedCall]:
@@ -78,7 +78,8 @@ class _Pricing(TorchDispatchMode):
         entries = enumerate(journal.entries_since(first), first)
         if kernels := [index for index, entry in entries if entry.call in journal.KERNELS]:
             named = dict(zip((each.name for each in operation._schema.arguments), args, strict=False))
-            self.prices[kernels[0]] = price_operation(operation, named | kwargs, result, self.cudnn)
+            price = price_operation(operation, named | kwargs, result, self.cudnn)
+            self.prices |= dict.fromkeys(kernels, price._replace(seconds=price.seconds / len(kernels)))
         return result
 
     @contextmanager

@@ -38,12 +38,13 @@ def connect_alone(_torch: Any) -> None:
 
     def init_alone(backend: str, **options: Any) -> None:
         stores.append(EchoStore(options["world_size"]))
-        init_process_group(backend, **options | {"store": stores[-1]})
+        options["store"] = stores[-1]
+        init_process_group(backend, **options)
 
     def new_group_alone(*arguments: Any, **options: Any) -> Any:
-        return new_group(
-            *arguments, **options | ({"backend": "fake"} if options.get("backend") == "gloo" else {})
-        )
+        if options.get("backend") == "gloo":
+            options["backend"] = "fake"
+        return new_group(*arguments, **options)
 
     dist.init_process_group, dist.new_group = init_alone, new_group_alone  # type: ignore[assignment]
 
