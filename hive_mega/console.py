@@ -61,6 +61,7 @@ def configure_console(speaks: bool = True) -> None:
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     warnings.filterwarnings("ignore", module=r"(megatron|deepspeed)\.")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls
+    warnings.filterwarnings("ignore", r"`torch\.jit\.script` is deprecated")  # Transformer Engine's import
     tqdm.set_lock(threading.RLock())  # Its default is a semaphore, whose leak by a killed rank is reported.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces its start and its stop.

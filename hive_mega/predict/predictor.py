@@ -1,5 +1,6 @@
 """What a layout should cost in time and memory, from the trainer's own planner. Nothing here is measured."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -101,7 +102,16 @@ class Predictor:
 
     def memory_bytes(self, stage: int, timetable: Timetable) -> float:
         computes = [op for op in timetable.programs[stage] if isinstance(op, Compute)]
-        kept = np.cumsum([0, *((-1 if op.backward else 1) * op.segment.cost.kept for op in computes)]).max()
+        last = {op.segment.micro_batch: op for op in computes if op.segment.part == "core"}
+        kept, most, deferred = 0.0, 0.0, defaultdict[int, float](float)
+        for op in computes:
+            index = op.segment.micro_batch
+            kept += -op.segment.cost.kept if op.backward else op.segment.cost.kept
+            if op.backward and op.segment.part == "core":
+                deferred[index] += op.segment.cost.kept * self.planner.activations.deferred_share
+            most = max(most, kept + sum(deferred.values()))
+            if op is last.get(index):
+                deferred.pop(index, None)
         tokens = max((op.segment.inputs[0].rows for op in computes if op.segment.inputs), default=0)
         passing = tokens * self.planner.activations.passing_per_token
-        return OUTSIDE_BYTES + self.weights[stage].device_bytes + kept + passing
+        return OUTSIDE_BYTES + self.weights[stage].device_bytes + most + passing

@@ -42,10 +42,18 @@ class Activations:
         return config.element_bytes * (attention + mlp * (config.train.recompute == "none"))
 
     @cached_property
+    def deferred_share(self) -> float:
+        """Of that, what FP8's weight gradients keep until the micro-batch's last backward pass."""
+        config, backbone = self.config, self.config.model.backbone
+        defers = config.precision == "fp8" and config.compile and config.train.recompute == "none"
+        terms = 4 * backbone.width + (4 * backbone.width + 3 * backbone.mlp_width) / self.layout.tensor
+        return defers * config.train.trains_backbone * terms / self.per_block_token
+
+    @cached_property
     def passing_per_token(self) -> float:
         """Tensors on their way, and one block's temporaries. Uncompiled, FP8's casts make fp32 copies."""
         config, backbone = self.config, self.config.model.backbone
-        copies = 8 if config.compile else 24 if config.precision == "fp8" else 12
+        copies = 8 if config.compile else 20 if config.precision == "fp8" else 12
         block = config.element_bytes * copies * (backbone.width + backbone.mlp_width / self.layout.tensor)
         return block + OPEN_SENDS * self.state * (self.layout.stages > 1)
 

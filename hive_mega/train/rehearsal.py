@@ -7,6 +7,7 @@ import numpy as np
 from hive_mega.config import DepthConfig
 from hive_mega.data.sample import Sample
 from hive_mega.schedule.order import Lengths
+from hive_mega.schedule.plan import RING_FILLS
 from hive_mega.train.feed import Feed, Work
 from hive_mega.train.packing import pack_samples
 
@@ -21,15 +22,16 @@ def varied_work(feed: Feed) -> Work:
 
 
 def fullest_work(feed: Feed) -> Work:
-    """Micro-batches at their limit, as rich in tiles as any sample, and more than can be in flight."""
+    """Micro-batches at their limit, as rich in tiles as any sample, and enough to fill a ring."""
     config, lengths, planner = feed.config, _survey(feed), feed.planner
     tiles_per_token, longest = (lengths.tiles / lengths.tokens).max(), lengths.tokens.max()
     limit = planner.budget.tokens / (1 + tiles_per_token * planner.budget.tokens_per_tile)
     # A replica with shallow samples gets more than its share of the tokens, but not twice as many.
     share = 2 * lengths.tokens.mean() * np.ceil(config.train.global_batch / planner.replicas)
     filled = int(max(min(limit, share), longest))
-    count = -(-filled // longest)
-    tokens, count = filled // count, count * (2 * planner.placement.stages - 1)
+    per_micro_batch, stages = -(-filled // longest), planner.placement.stages
+    micro_batches = 1 if stages == 1 else min(max(RING_FILLS) * stages, int(np.ceil(share / filled)))
+    tokens, count = filled // per_micro_batch, per_micro_batch * micro_batches
     return _work(
         feed, [tokens] * count, [int(tokens * tiles_per_token)] * count, [_deep_enough(config.depth)] * count
     )
