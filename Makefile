@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test
+.PHONY: install demo test test-long
 
 install: .venv/installed
 
@@ -20,3 +20,6 @@ test: install
 	.venv/bin/lint-imports --no-cache
 	.venv/bin/mypy
 	.venv/bin/pytest
+
+test-long: install
+	.venv/bin/pytest -m long

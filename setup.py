@@ -6,7 +6,7 @@ root = Path(__file__).parent
 
 setup(
     name="hive-mega",
-    version="0.2.0",
+    version="0.3.0",
     description="Fast, layout-independent training of HIVE, a looped multimodal transformer",
     long_description=(root / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -21,6 +21,7 @@ setup(
         # lmms-eval imports filelock._api, which filelock 4.7 lacks; its MathVista imports Levenshtein.
         "eval": ["lmms-eval==0.7.3", "filelock<4", "Levenshtein"],
         "dev": [
+            "filelock",
             "hypothesis",
             "import-linter",
             "moto[server]",

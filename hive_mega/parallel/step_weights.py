@@ -77,10 +77,9 @@ class StepWeights:
             yield
             if op is last_of_micro_batch.get((op.segment.micro_batch, op.segment.part)):
                 for part in parts:
+                    # The last time, the reduction settles it: each matrix beside the transfer of another.
                     if op is last_of_step[part]:
-                        del last_of_step[
-                            part
-                        ]  # Its reduction settles it, one matrix beside another's transfer.
+                        del last_of_step[part]
                     else:
                         self._settle(part)
                 reduce_finished_parts()

@@ -46,7 +46,7 @@ def check_at_paper_size(on_null_gpu, workload, gpus):
     if not config.train.offload:  # One wait for the loss and the norm, and one for the step's time.
         assert {count(entries, SYNCHRONISATIONS) for entries in watched.steps} == {2}
     peaks, predicted = np.array(watched.peak_bytes).T / 2**30
-    print("MEM", peaks.round(1), (predicted - peaks).round(1), watched.sizes)
+    print("GiB at the peaks:", peaks.round(1), "as planned:", predicted.round(1))
     assert peaks.max() < CARD_GIB and predicted == pytest.approx(peaks, rel=0.1)
     if config.train.trains_backbone and config.parallel.tensor * config.parallel.pipeline == 1:
         check_overlap(watched.computing[-1])

@@ -8,14 +8,16 @@ from unittest import mock
 import pytest
 
 from benchmarks.workload import drawn_workload
-from null_gpu.environment import environment, why_unavailable
+from null_gpu.environment import build_transformer_engine, environment, why_unavailable
 from tests.cuda.watching import launch
 
 
 @pytest.fixture(scope="session")
-def null_environment():
+def null_environment(pytestconfig):
     if reason := why_unavailable():
         pytest.skip(reason)
+    if pytestconfig.option.markexpr == "long":
+        build_transformer_engine()
     return os.environ | environment() | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 

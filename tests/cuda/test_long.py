@@ -12,20 +12,17 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks.timing import compiled_graphs
+from examples.smoke_test import faults_in
 from null_gpu import journal
-from null_gpu.environment import CACHE, one_rank_of
+from null_gpu.environment import one_rank_of
 from null_gpu.journal import Call
 from tests.cuda.checks import check_at_paper_size, check_layout
-from tests.cuda.watching import assert_collectives_match, compiled_graphs, count, watch_command
+from tests.cuda.watching import assert_collectives_match, count, watch_command
 from tests.support.world import read_metrics
 
 pytestmark = pytest.mark.long
 ROOT = Path(__file__).parents[2]
-needs_te = pytest.mark.skipif(
-    not any(CACHE.glob("te/site/transformer_engine/*.so")),
-    reason="`make test-long` builds Transformer Engine",
-)
-FP8_TE = pytest.param("fp8_te", marks=needs_te)
 COMPILED_BF16 = {"precision": "bf16", "compile": True}
 
 
@@ -35,7 +32,7 @@ def python(environment, *arguments, **variables):
 
 
 @pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "eager"])
-@pytest.mark.parametrize("precision", ["bf16", "fp8", FP8_TE])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", "fp8_te"])
 @pytest.mark.parametrize("stage", [1, 3])
 def test_the_papers_model_on_64_gpus(on_null_gpu, paper, stage, precision, compiled):
     check_at_paper_size(
@@ -72,7 +69,7 @@ def test_the_papers_model_fits_as_planned(on_null_gpu, paper, gpus, settings):
         (3, 3, {"precision": "fp8", "parallel.pipeline": 3, "parallel.placement": "literal"}),
         (8, 3, {"precision": "fp8", "parallel.tensor": 2, "parallel.pipeline": 2}),
         (2, 3, COMPILED_BF16 | {"parallel.pipeline": 2}),
-        pytest.param(4, 3, {"precision": "fp8_te", "parallel.pipeline": 2}, marks=needs_te),
+        (4, 3, {"precision": "fp8_te", "parallel.pipeline": 2}),
     ],
     ids=str,
 )
@@ -143,7 +140,7 @@ def generate_twice(folder, precision, compiled):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("precision", ["bf16", "fp8", FP8_TE])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", "fp8_te"])
 def test_generation(on_null_gpu, world, precision, compiled):
     [(products, new_graphs)] = on_null_gpu(generate_twice, world.init, precision, compiled)
     assert products > 6 * 4 * 4 and new_graphs == 0
@@ -186,8 +183,8 @@ def test_slurms_warning_signal_spares_the_compilers_workers(null_environment, wo
     assert "Traceback" not in output and "Warning" not in output, output
 
 
-def benchmark(tmp_path, *arguments):
-    result = python(os.environ, "tools/benchmark.py", *arguments, "--json", tmp_path / "figures.json")
+def benchmark(tmp_path, *arguments, environment=os.environ):
+    result = python(environment, "tools/benchmark.py", *arguments, "--json", tmp_path / "figures.json")
     assert result.returncode == 0, result.stderr
     return json.loads((tmp_path / "figures.json").read_bytes())
 
@@ -210,3 +207,26 @@ def test_the_estimate_prices_the_baselines_and_the_planner_follows_it(
     assert figures["planned_step_seconds"] == pytest.approx(figures["step_seconds"], rel=0.05)
     assert [each["graph_breaks"] for each in figures["baselines"].values()] == [0] * len(baselines)
     assert 0 < figures["ceiling_share"] < 1 and figures["speedup"] > 0
+
+
+def test_the_training_benchmark_takes_its_gpu_path(null_environment, tmp_path):
+    options = [
+        "--size",
+        "sixth",
+        "--rounds",
+        1,
+        "--steps",
+        1,
+        "--rows",
+        2,
+        "--baselines",
+        "zero1",
+        "fp8_zero1",
+    ]
+    figures = benchmark(
+        tmp_path, "train", "precision=fp8", "compile=false", *options, environment=null_environment
+    )
+    assert "H100" in figures["device"] and figures["speedup"] > 0 < figures["speedup_fp8_baseline"]
+    assert faults_in(figures)[0].startswith("its loss is 0.0"), (
+        "a GPU that computes nothing fails the smoke test"
+    )

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from benchmarks.timing import compiled_graphs
 from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.topology import connect
 from hive_mega.predict.predictor import Predictor
@@ -47,11 +48,6 @@ class Watched(NamedTuple):
     new_graphs: int  # Since the trainer was built.
     graph_breaks: list
     peak_bytes: list  # Of each step, as torch reserved it and as `hive-mega plan` predicts it.
-    sizes: list
-
-
-def compiled_graphs():
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def watch_steps(resolve, steps, fullest=False):
@@ -82,18 +78,7 @@ def watch_steps(resolve, steps, fullest=False):
             predicted = predictor.memory_bytes(topology.place.stage, work.own.timetable)
             peaks.append((torch.cuda.max_memory_reserved() + OUTSIDE_BYTES, predicted))
     breaks = list(torch._dynamo.utils.counters["graph_break"])
-    return Watched(
-        journal.entries_since(0),
-        computing,
-        whole,
-        compiled_graphs() - graphs,
-        breaks,
-        peaks,
-        [
-            [(b.tokens, b.tiles, b.rounds) for b in w.own.micro_batches][:2]
-            for w in works + [fullest_work(feed)]
-        ],
-    )
+    return Watched(journal.entries_since(0), computing, whole, compiled_graphs() - graphs, breaks, peaks)
 
 
 def watch_command(arguments):

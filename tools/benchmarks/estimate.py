@@ -17,7 +17,6 @@ import torch
 from benchmarks.baseline import (
     BASELINES,
     FP8_BASELINES,
-    Baseline,
     BaselineTrainer,
     Group,
     group_by_length,
@@ -79,21 +78,15 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         steps = _typical_steps(prepare_job(workload.config, arguments.gpus), arguments.steps)
         log.info("tracing steps %s as one of %d null GPUs", steps, arguments.gpus)
         with lone_ranks(arguments.gpus, at_once=2) as pool:
-
-            def submit(name: str, recompute: bool = False) -> Any:
-                return pool.submit(
-                    _price_baseline, workload, steps, replace(ALL_BASELINES[name], recompute=recompute)
-                )
-
+            submit = partial(pool.submit, _price_baseline, workload, steps)
             tracing = pool.submit(_price_ours, workload, steps)
-            # Alike baselines come far apart, so that the later one finds its kernels compiled.
-            pending = {
-                name: submit(name) for name in sorted(arguments.baselines, key=lambda name: name[::-1])
-            }
-            baselines = {
-                name: each.result() or submit(name, recompute=True).result() for name, each in pending.items()
-            }
+            # The two precisions take turns, so that each one's kernels are compiled only once.
+            names = sorted(arguments.baselines, key=lambda name: ALL_BASELINES[name].zero_stage)
+            pending = {name: submit(name, recompute=False) for name in names}
             ours = tracing.result()
+            baselines = {
+                name: pending[name].result() or submit(name, recompute=True).result() for name in names
+            }
     ceiling = rule.FP8_FLOP_PER_S if config.uses_fp8 else rule.BF16_FLOP_PER_S
     rates = {name: each["tflops_per_gpu"] for name, each in baselines.items() if each}
     return {
@@ -176,18 +169,22 @@ def _likely_slowest(planner: Planner, plan: StepPlan) -> set[int]:
     return {int(np.argmax(each)) for each in (plan.loads, tokens, seconds)}
 
 
-def _price_baseline(workload: Workload, steps: Sequence[int], baseline: Baseline) -> dict[str, Any] | None:
+def _price_baseline(
+    workload: Workload, steps: Sequence[int], name: str, recompute: bool
+) -> dict[str, Any] | None:
     """At its best micro-batch size. None if even one sample does not fit."""
     launch, results = Launch.from_environment(), []
     job = prepare_job(workload.config, launch.ranks)
     samples_per_rank = job.config.train.global_batch // launch.ranks
     with connect(launch, job.layout) as topology:
         try:
-            trainer = BaselineTrainer(job, baseline, topology)
+            trainer = BaselineTrainer(job, replace(ALL_BASELINES[name], recompute=recompute), topology)
             for rows in (rows for rows in ROWS if samples_per_rank % rows == 0):
                 total = _price_rows(trainer, group_by_length(job, steps, rows * launch.ranks), rows)
-                results.append(total.figures(len(steps)) | {"rows": rows, "recompute": baseline.recompute})
-                log.info("%s with %d rows: %.0f TFLOP/s", baseline, rows, results[-1]["tflops_per_gpu"])
+                results.append(total.figures(len(steps)) | {"rows": rows, "recompute": recompute})
+                log.info(
+                    "%s with %d rows: an estimated %.0f TFLOP/s", name, rows, results[-1]["tflops_per_gpu"]
+                )
         except torch.OutOfMemoryError:
             pass
     return max(results, key=lambda result: result["tflops_per_gpu"], default=None)

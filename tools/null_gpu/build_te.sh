@@ -1,9 +1,9 @@
 #!/bin/bash
 # Builds the Transformer Engine of the `te` extra into DIR/site, from NVIDIA's packages, with no CUDA toolkit.
-# It is unoptimised, for the null GPU only, and takes 10 minutes of one core. Usage: build_te.sh DIR
+# It is unoptimised, for the null GPU only, and takes a few minutes. Usage: build_te.sh DIR PYTHON
 set -euo pipefail
 project=$(realpath "$(dirname "$0")/../..")
-python=$project/.venv/bin/python
+python=$2
 ask() { "$python" -c "import sysconfig; print(sysconfig.$1)"; }
 site=$(ask "get_path('purelib')")
 version=$(grep -oP 'transformer-engine\[.*\]==\K[0-9.]+' "$project/setup.py")

@@ -337,6 +337,7 @@ SUCCEEDS(ncclCommDeregister)
 /* NVML, through which torch counts GPUs without starting CUDA. */
 
 SUCCEEDS(nvmlInit) SUCCEEDS(nvmlInit_v2) ANSWERS(nvmlDeviceGetCount_v2, GPUS)
-FAILS(nvmlDeviceGetHandleByPciBusId_v2, NVML_UNSUPPORTED) FAILS(nvmlDeviceGetNvLinkRemoteDeviceType, NVML_UNSUPPORTED)
-FAILS(nvmlDeviceGetNvLinkRemotePciInfo_v2, NVML_UNSUPPORTED) FAILS(nvmlDeviceGetComputeRunningProcesses, NVML_UNSUPPORTED)
+int nvmlDeviceGetComputeRunningProcesses(void *device, unsigned *count) { *count = 0; return 0; }
+SUCCEEDS(nvmlDeviceGetHandleByPciBusId_v2) FAILS(nvmlDeviceGetNvLinkRemoteDeviceType, NVML_UNSUPPORTED)
+FAILS(nvmlDeviceGetNvLinkRemotePciInfo_v2, NVML_UNSUPPORTED)
 FAILS(nvmlSystemGetCudaDriverVersion_v2, NVML_UNSUPPORTED) FAILS(nvmlDeviceGetGpuFabricInfoV, NVML_UNSUPPORTED)

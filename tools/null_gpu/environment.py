@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -20,6 +21,7 @@ from null_gpu.adaptations import ALONE
 MOST_GPUS = 4096
 HERE = Path(__file__).resolve().parent
 CACHE = (HERE.parents[1] / "build" / "null-gpu").resolve()  # The driver, kernels and Transformer Engine.
+TE = CACHE / "te"
 PACKAGES = Path(sysconfig.get_path("purelib"))
 HEADERS = PACKAGES / "nvidia" / "cu13" / "include", PACKAGES / "triton" / "backends" / "nvidia" / "include"
 
@@ -37,7 +39,7 @@ def environment() -> dict[str, str]:
     if reason := why_unavailable():
         raise UserError(reason)
     driver = _build_driver()
-    paths = [HERE / "startup", HERE.parent, CACHE / "te" / "site", os.environ.get("PYTHONPATH")]
+    paths = [HERE / "startup", HERE.parent, TE / "site", os.environ.get("PYTHONPATH")]
     return {
         "LD_PRELOAD": str(driver),
         "LD_LIBRARY_PATH": str(driver.parent),
@@ -69,11 +71,19 @@ def one_rank_of(gpus: int) -> dict[str, str]:
 @contextmanager
 def lone_ranks(gpus: int, at_once: int) -> Iterator[ProcessPoolExecutor]:
     """Runs each task in a fresh process, as the first rank of so many GPUs."""
-    with (
-        mock.patch.dict(os.environ, environment() | one_rank_of(gpus)),
-        ProcessPoolExecutor(at_once, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool,
-    ):
-        yield pool
+    # Trying what fits runs out of memory, which the allocator would announce page by page.
+    variables = environment() | one_rank_of(gpus) | {"TORCH_CPP_LOG_LEVEL": "ERROR"}
+    with mock.patch.dict(os.environ, variables):
+        pool = ProcessPoolExecutor(at_once, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def build_transformer_engine() -> None:
+    if not any(TE.glob("site/transformer_engine/transformer_engine_torch*.so")):
+        subprocess.run([HERE / "build_te.sh", TE, sys.executable], check=True)
 
 
 def _compiler() -> str:
