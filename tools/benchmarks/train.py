@@ -38,6 +38,10 @@ class Contender:
             self.ranks.close()
         return result
 
+    def rate(self, round: int) -> float:
+        """0 if it took no turn in that round."""
+        return self.turns[round]["tflops_per_rank"] if round < len(self.turns) else 0
+
     def middle_turn(self) -> Turn:
         return sorted(self.turns, key=lambda turn: turn["tflops_per_rank"])[len(self.turns) // 2]
 
@@ -73,18 +77,21 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             for _ in range(1 + len(arguments.baselines))
         )
         baselines = dict(zip(arguments.baselines, others, strict=True))
+        racing = dict(baselines)
         for round in range(rounds):
             log.info("round %d of %d", round + 1, rounds)
             ours.turns.append(
                 ours.call(our_turn, workload, range(2 + round * steps, 2 + (round + 1) * steps))
             )
-            for name, contender in baselines.items():
+            for name, contender in list(racing.items()):
                 _take_baseline_turn(contender, (BASELINES | FP8_BASELINES)[name], workload, round, arguments)
+                log.info("%s: %.3g TFLOP/s against our %.3g", name, contender.rate(round), ours.rate(round))
+                if not round:
+                    _retire_losers(racing, name)
 
     rates = [turn["tflops_per_rank"] for turn in ours.turns]
-    fitting = {name: each for name, each in baselines.items() if len(each.turns) == rounds}
     by_round = [
-        speedups(rate, {name: each.turns[round]["tflops_per_rank"] for name, each in fitting.items()})
+        speedups(rate, {name: each.rate(round) for name, each in baselines.items()})
         for round, rate in enumerate(rates)
     ]
     ceiling = max(turn["matrix_tflops"] for turn in ours.turns)
@@ -93,13 +100,23 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "ranks": arguments.ranks,
         "precision": config.precision,
         "hive_mega": ours.middle_turn() | {"first_step_seconds": ours.turns[0]["first_step_seconds"]},
-        **{name: fitting[name].middle_turn() if name in fitting else "does not fit" for name in baselines},
+        **{name: each.middle_turn() if each.turns else "does not fit" for name, each in baselines.items()},
         "matrix_tflops_per_rank": ceiling,
     }
     figures |= _with_spread("ceiling_share", [rate / ceiling for rate in rates])
     for key in by_round[0]:
-        figures |= _with_spread(key, [each[key] for each in by_round])
+        figures |= _with_spread(key, [each[key] for each in by_round if key in each])
     return figures
+
+
+def _retire_losers(racing: dict[str, Contender], newest: str) -> None:
+    """Of each precision's baselines, only the first round's fastest goes on."""
+    family = BASELINES if newest in BASELINES else FP8_BASELINES
+    tried = [name for name in family if name in racing and racing[name].turns]
+    fastest = max(tried, key=lambda name: racing[name].rate(0), default=None)
+    for name in {newest, *tried}:
+        if name != fastest:
+            racing.pop(name).ranks.close()
 
 
 def _with_spread(key: str, values: list[float]) -> dict[str, float]:
@@ -110,8 +127,6 @@ def _take_baseline_turn(
     contender: Contender, baseline: Baseline, workload: Workload, round: int, arguments: argparse.Namespace
 ) -> None:
     """The first round has the longest samples, and finds its best size. It recomputes only if none fits."""
-    if round and not contender.turns:
-        return
     ways = [[(rows, recompute) for rows in arguments.rows] for recompute in (False, True)]
     for tried in [[(contender.turns[0]["rows"], contender.turns[0]["recompute"])]] if round else ways:
         turns = [

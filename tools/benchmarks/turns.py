@@ -1,7 +1,8 @@
 """One contender's turn in a round of the training benchmark. Its ranks keep it ready for the next."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 from unittest import mock
@@ -22,7 +23,7 @@ from hive_mega.model.blocks import DenseContext
 from hive_mega.model.resident import storage_dtype
 from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.topology import Topology, connect
-from hive_mega.schedule.hardware import H100
+from hive_mega.schedule.hardware import CPU_CORE
 from hive_mega.schedule.plan import create_planner
 from hive_mega.train.job import Job, prepare_job
 
@@ -48,9 +49,10 @@ def our_turn(workload: Workload, steps: range) -> dict[str, Any]:
     training, first_step_seconds = _our_training(workload)
     config, device = training.config, training.topology.device
     dtype = FP8 if config.uses_fp8 and device.type == "cuda" else storage_dtype(config.precision)
-    before = matrix_flop_per_s(device, dtype, CEILING_SECONDS)
-    figures = time_steps(training, steps)
-    ceiling = max(before, matrix_flop_per_s(device, dtype, CEILING_SECONDS))
+    with _host_memory_taken(training.job, device):
+        before = matrix_flop_per_s(device, dtype, CEILING_SECONDS)
+        figures = time_steps(training, steps)
+        ceiling = max(before, matrix_flop_per_s(device, dtype, CEILING_SECONDS))
     return figures | {"first_step_seconds": first_step_seconds, "matrix_tflops": ceiling / 1e12}
 
 
@@ -64,12 +66,13 @@ def baseline_turn(
         groups = group_by_length(job, range(2, workload.steps + 2), rows * trainer.topology.launch.ranks)
         own = groups[round::rounds]
         trainer.use_rows(rows)
-        _warm_up(trainer, own)
-        graphs = compiled_graphs()
-        seconds = _time_groups(trainer, own, lambda group: group.depth)
+        with _host_memory_taken(job, trainer.topology.device):
+            _warm_up(trainer, own)
+            graphs = compiled_graphs()
+            seconds = _time_groups(trainer, own, lambda group: group.depth)
     except torch.OutOfMemoryError:
         return None
-    cost = create_planner(job.config, job.layout, H100).cost
+    cost = create_planner(job.config, job.layout, CPU_CORE).cost
     lengths = [job.corpus.lengths(group.ids) for group in own]
     flop = sum(
         cost.training(each, np.full(len(group.ids), group.depth)).sum()
@@ -83,6 +86,15 @@ def baseline_turn(
         "padding_share": float(1 - tokens.mean() / tokens.max(axis=1).mean()),
         "recompilations": compiled_graphs() - graphs,
     }
+
+
+@contextmanager
+def _host_memory_taken(job: Job, device: torch.device) -> Iterator[None]:
+    """The others need it between two turns. It is touched first, so that no page fault is timed."""
+    if device.type == "cpu":
+        torch.ones(int(create_planner(job.config, job.layout, CPU_CORE).budget.kept_bytes), dtype=torch.uint8)
+    yield
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _connected(workload: Workload) -> tuple[Job, Topology]:
