@@ -64,6 +64,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         raise UserError("--rounds, --ranks and --rows must be at least 1")
     if FP8_BASELINES.keys() & arguments.baselines and not find_spec("torchao"):
         raise UserError("the FP8 baselines need torchao, which `make install` brings")
+    if arguments.level_kernels and torch.cuda.is_available():
+        raise UserError("--level-kernels is for a CPU, and this machine would run on its GPU")
     arguments.steps *= rounds
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         workload = create_workload(arguments, Path(folder))
