@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -10,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch._inductor.codecache import PyCodeCache
 
 from benchmarks.timing import compiled_graphs
 from hive_mega.parallel.launcher import Launch
@@ -47,7 +49,14 @@ class Watched(NamedTuple):
     steps: list  # And of each whole step.
     new_graphs: int  # Since the trainer was built.
     graph_breaks: list
+    most_symbols: int  # Sizes that one compiled graph leaves open.
     peak_bytes: list  # Of each step, as torch reserved it and as `hive-mega plan` predicts it.
+
+
+def most_symbols():
+    sources = (Path(module.__file__).read_text() for module in PyCodeCache.modules)
+    shapes = (" ".join(re.findall(r"assert_size_stride\w*\(.*", source)) for source in sources)
+    return max((len(set(re.findall(r"\bs\d+\b", each))) for each in shapes), default=0)
 
 
 def watch_steps(resolve, steps, fullest=False):
@@ -78,7 +87,9 @@ def watch_steps(resolve, steps, fullest=False):
             predicted = predictor.memory_bytes(topology.place.stage, work.own.timetable)
             peaks.append((torch.cuda.max_memory_reserved() + OUTSIDE_BYTES, predicted))
     breaks = list(torch._dynamo.utils.counters["graph_break"])
-    return Watched(journal.entries_since(0), computing, whole, compiled_graphs() - graphs, breaks, peaks)
+    return Watched(
+        journal.entries_since(0), computing, whole, compiled_graphs() - graphs, breaks, most_symbols(), peaks
+    )
 
 
 def watch_command(arguments):
