@@ -60,7 +60,7 @@ class Monitor:
         figures = [
             f"loss {metrics['loss']:.4f}",
             f"{metrics['tokens_per_s']:,.0f} tokens/s",
-            f"{metrics['tflops_per_rank']:.3g} TFLOP/s" + (" per rank" if self._bar.disable else ""),
+            f"{metrics['tflops_per_rank']:.4g} TFLOP/s" + (" per rank" if self._bar.disable else ""),
             f"{metrics['memory_gib']:.1f} GiB",
             f"ETA {tqdm.format_interval(median(self._recent_seconds) * (self.steps - step))}",
         ]

@@ -78,14 +78,15 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         steps = _typical_steps(prepare_job(workload.config, arguments.gpus), arguments.steps)
         log.info("tracing steps %s as one of %d null GPUs", steps, arguments.gpus)
         with lone_ranks(arguments.gpus, at_once=2) as pool:
-            submit = partial(pool.submit, _price_baseline, workload, steps)
+            price = partial(_price_baseline, workload, steps)
             tracing = pool.submit(_price_ours, workload, steps)
             # The two precisions take turns, so that each one's kernels are compiled only once.
             names = sorted(arguments.baselines, key=lambda name: ALL_BASELINES[name].zero_stage)
-            pending = {name: submit(name, recompute=False) for name in names}
+            pending = {name: pool.submit(price, name, recompute=False) for name in names}
             ours = tracing.result()
             baselines = {
-                name: pending[name].result() or submit(name, recompute=True).result() for name in names
+                name: pending[name].result() or pool.submit(price, name, recompute=True).result()
+                for name in names
             }
     ceiling = rule.FP8_FLOP_PER_S if config.uses_fp8 else rule.BF16_FLOP_PER_S
     rates = {name: each["tflops_per_gpu"] for name, each in baselines.items() if each}
