@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from itertools import count
 
 from torch import nn
 
@@ -25,17 +26,13 @@ PARTS_OF_SEGMENT = {
     "coda": ("final_norm", "coda", "vocabulary"),
 }
 GATHER_ORDER = tuple(dict.fromkeys(part for parts in PARTS_OF_SEGMENT.values() for part in parts))
-# The coda is ready first but waits for the core: by then the replicas are level, and none spins for another.
 REDUCTION_ORDER = (
-    "adapter_state",
-    "coda",
-    "final_norm",
-    "core",
-    "adapter_input",
-    "prelude",
-    "vocabulary",
-    "vision",
+    *("coda", "final_norm", "adapter_state", "core"),
+    *("adapter_input", "prelude", "vocabulary", "vision"),
 )
+# The coda's gradients are ready long before the others. They wait until only so many rounds are left: by
+# then the replicas are level, and none spins for another. On a ring they wait for the core's last round.
+ROUNDS_BESIDE_CODA = 2
 
 
 class StepWeights:
@@ -56,13 +53,14 @@ class StepWeights:
         self, program: list[Operation], backward: bool, stopwatch: Stopwatch
     ) -> Iterator[Callable[[Compute], AbstractContextManager]]:
         """Yields what must surround each computation. With `backward`, `finish_reductions` must follow."""
-        passes_back = [op for op in program if isinstance(op, Compute) and op.backward]
-        last_of_step = {part: op for op in passes_back for part in PARTS_OF_SEGMENT[op.segment.part]}
-        last_of_micro_batch = {(op.segment.micro_batch, op.segment.part): op for op in passes_back}
+        computes = [op for op in program if isinstance(op, Compute)]
+        complete_after = _completions(computes, on_ring=len(computes) < len(program))
+        last_back = {(op.segment.micro_batch, op.segment.part): op for op in computes if op.backward}
         unready, unreduced = set(GATHER_ORDER), deque(REDUCTION_ORDER if backward else ())
+        turns = count()
 
-        def reduce_finished_parts() -> None:
-            while unreduced and unreduced[0] not in last_of_step:
+        def reduce_complete_parts(turn: int) -> None:
+            while unreduced and complete_after[unreduced[0]] <= turn:
                 for bucket in self._buckets[unreduced.popleft()]:
                     bucket.start_reduction()
 
@@ -75,20 +73,17 @@ class StepWeights:
                     layer.prepare(backward)
                 unready.remove(part)
             yield
-            if op is last_of_micro_batch.get((op.segment.micro_batch, op.segment.part)):
+            # A reduction settles its own gradients: each matrix beside the transfer of the one before.
+            reduce_complete_parts(next(turns))
+            if op is last_back.get((op.segment.micro_batch, op.segment.part)):
                 for part in parts:
-                    # The last time, the reduction settles it: each matrix beside the transfer of another.
-                    if op is last_of_step[part]:
-                        del last_of_step[part]
-                    else:
-                        self._settle(part)
-                reduce_finished_parts()
+                    self._settle(part)
 
         self._start_gathers()
         yield around
         for part in unready:
             self._finish_gather(part, stopwatch)
-        reduce_finished_parts()
+        reduce_complete_parts(len(computes))
 
     def finish_reductions(self) -> None:
         for part in REDUCTION_ORDER:
@@ -114,3 +109,13 @@ class StepWeights:
         for bucket in self._buckets[part]:
             for gradient, _ in bucket.gradients:
                 gradient.settle()
+
+
+def _completions(computes: list[Compute], on_ring: bool) -> dict[str, int]:
+    """For each part, the index of the computation after which its reduction may start."""
+    back = [(turn, op.segment.part) for turn, op in enumerate(computes) if op.backward]
+    last = dict.fromkeys(REDUCTION_ORDER, len(computes) if not back else 0)
+    last |= {part: turn for turn, segment in back for part in PARTS_OF_SEGMENT[segment]}
+    rounds = [turn for turn, segment in back if segment == "core"]
+    late_rounds = rounds[-1 if on_ring else -1 - ROUNDS_BESIDE_CODA :]
+    return last | {"coda": max([last["coda"], *late_rounds[:1]])}
