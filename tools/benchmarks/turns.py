@@ -31,7 +31,7 @@ from hive_mega.train.job import Job, prepare_job
 CEILING_SECONDS = 1.5
 BLOCK_BYTES = 2**18
 
-_released = [2**31]  # Bytes that each turn gave back, after a guess for the first.
+_released: list[int] = []  # Bytes that each turn gave back.
 _for_good = ExitStack()  # These processes are killed when they are no longer needed.
 
 
@@ -52,7 +52,7 @@ def our_turn(workload: Workload, steps: range) -> dict[str, Any]:
     training, first_step_seconds = _our_training(workload)
     config, device = training.config, training.topology.device
     dtype = FP8 if config.uses_fp8 and device.type == "cuda" else storage_dtype(config.precision)
-    with _host_memory_taken(device):
+    with _host_memory_taken(training.job, device):
         before = matrix_flop_per_s(device, dtype, CEILING_SECONDS)
         figures = time_steps(training, steps)
         ceiling = max(before, matrix_flop_per_s(device, dtype, CEILING_SECONDS))
@@ -69,7 +69,7 @@ def baseline_turn(
         groups = group_by_length(job, range(2, workload.steps + 2), rows * trainer.topology.launch.ranks)
         own = groups[round::rounds]
         trainer.use_rows(rows)
-        with _host_memory_taken(trainer.topology.device):
+        with _host_memory_taken(job, trainer.topology.device):
             _warm_up(trainer, own)
             graphs = compiled_graphs()
             seconds = _time_groups(trainer, own, lambda group: group.depth)
@@ -92,10 +92,12 @@ def baseline_turn(
 
 
 @contextmanager
-def _host_memory_taken(device: torch.device) -> Iterator[None]:
+def _host_memory_taken(job: Job, device: torch.device) -> Iterator[None]:
     """The others need it between two turns. It is touched first, so that no page fault is timed."""
     if device.type == "cpu":  # Small blocks fill the heap's holes.
-        blocks = [torch.ones(BLOCK_BYTES, dtype=torch.uint8) for _ in range(max(_released) // BLOCK_BYTES)]
+        kept = create_planner(job.config, job.layout, CPU_CORE).budget.kept_bytes
+        needed = max(_released, default=int(kept) // 2)
+        blocks = [torch.ones(BLOCK_BYTES, dtype=torch.uint8) for _ in range(needed // BLOCK_BYTES)]
         del blocks
     yield
     process = psutil.Process()
