@@ -21,7 +21,7 @@ _EXPONENT_BITS = 0x7F800000
 
 def scale_for(largest: Tensor) -> Tensor:
     """The power of two that brings this magnitude into FP8's top binade."""
-    least_scale = largest.float().clamp(min=1e-30) / torch.finfo(FP8).max
+    least_scale = largest.clamp(min=1e-30) / torch.finfo(FP8).max
     return (least_scale.view(torch.int32) & _EXPONENT_BITS).view(torch.float32) * 2
 
 
@@ -31,8 +31,8 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     Short of underflow, how a number rounds depends neither on the other tokens of its micro-batch nor on
     how tensor parallelism cuts its row.
     """
-    scale = scale_for(x.float().abs().amax(dim=1, keepdim=True))
-    return (x.float() * scale.reciprocal()).to(FP8).contiguous(), scale
+    scale = scale_for(torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True, dtype=torch.float32))
+    return (x * scale.reciprocal()).to(FP8).contiguous(), scale
 
 
 def pad_tokens(x: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class Fp8Products(Products):
 
     def multiply(self, x: Operand, matrix: Operand, forward: bool) -> Tensor:
         product = unscaled_product(x[0], matrix[0], fast_accumulation=forward)
-        return (product * x[1] * matrix[1].T).to(product.dtype)
+        return (product * x[1]).mul_(matrix[1].T).to(product.dtype)
 
     def accumulate(self, total: Tensor, terms: Sequence[Term], overwrite: bool) -> None:
         (grad, grad_scale), (x, x_scale) = map(self.by_channels, zip(*terms, strict=True))

@@ -53,7 +53,7 @@ class Activations:
     def passing_per_token(self) -> float:
         """Tensors on their way, and one block's temporaries. Uncompiled, FP8's casts make fp32 copies."""
         config, backbone = self.config, self.config.model.backbone
-        copies = 8 if config.compile else 20 if config.precision == "fp8" else 12
+        copies = 8 if config.compile else 18 if config.precision == "fp8" else 12
         block = config.element_bytes * copies * (backbone.width + backbone.mlp_width / self.layout.tensor)
         return block + OPEN_SENDS * self.state * (self.layout.stages > 1)
 
