@@ -25,7 +25,10 @@ def job_of(world):
 
 
 def check_step(world, name):
-    job, launch, shares = job_of(world), Launch.from_environment(), [[1, 2], [3, 5]]
+    job, launch = job_of(world), Launch.from_environment()
+    shares = (
+        np.flatnonzero(job.corpus.lengths(np.arange(len(job.corpus))).tiles)[:4].reshape(RANKS, 2).tolist()
+    )
     HiveModel.draw_state = lambda self, tokens: torch.zeros(*tokens, 80)
     plain, losses = PlainHive(world.model, read_arrays(world.init)), []
     for samples in ([job.corpus[index] for index in ids] for ids in shares):
