@@ -25,6 +25,11 @@ class Activations:
         """One token's."""
         return self.config.element_bytes * self.config.model.backbone.width
 
+    @property
+    def per_round_token(self) -> float:
+        """The state that enters the adapter, and in FP8 its cast."""
+        return self.state * (1.5 if self.config.precision == "fp8" else 1)
+
     @cached_property
     def per_block_token(self) -> float:
         config, backbone = self.config, self.config.model.backbone
@@ -69,9 +74,8 @@ class Activations:
         """In the whole model."""
         backbone, depth = self.config.model.backbone, self.config.depth
         rounds = min(depth.grad_window, depth.fixed or depth.grad_window)
-        return self.per_block_token * (
-            backbone.prelude_blocks + backbone.core_blocks * rounds + backbone.coda_blocks
-        )
+        blocks = backbone.prelude_blocks + backbone.core_blocks * rounds + backbone.coda_blocks
+        return self.per_block_token * blocks + self.per_round_token * rounds
 
 
 @dataclass(frozen=True)

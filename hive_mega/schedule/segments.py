@@ -109,7 +109,11 @@ class SegmentBuilder:
             for stage, blocks in self.placement.core:
                 inputs, cost = state, self._block_cost(len(blocks), samples, gradient)
                 if blocks.start == 0:
-                    inputs, cost = inputs + drives, cost._replace(whole_flop=self.costs.adapter_half(tokens))
+                    kept = cost.kept + gradient * tokens * self.activations.per_round_token
+                    inputs, cost = (
+                        inputs + drives,
+                        cost._replace(whole_flop=self.costs.adapter_half(tokens), kept=kept),
+                    )
                 state = (Value("state", tokens, gradient),)
                 yield Segment("core", self.index, stage, inputs, state, cost, blocks, round)
 
