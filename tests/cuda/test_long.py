@@ -175,7 +175,7 @@ def test_slurms_warning_signal_spares_the_compilers_workers(null_environment, wo
     command = [sys.executable, "-m", "hive_mega", *world.command(tmp_path / "run", settings=COMPILED_BF16)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with psutil.Popen(command, env=variables, start_new_session=True, **pipes) as job:
-        while job.poll() is None and len(job.children(recursive=True)) < 3:  # The pool and its two workers.
+        while job.poll() is None and len(job.children(recursive=True)) < 3:  # The compiler is at work.
             time.sleep(0.1)
         os.killpg(job.pid, signal.SIGUSR1)
         output, _ = job.communicate()
