@@ -3,7 +3,6 @@
 It downloads nothing and writes no checkpoint. It leaves one report, which is what to send us.
 """
 
-import argparse
 import json
 import math
 import os
@@ -20,7 +19,9 @@ from typing import Any
 
 import torch
 
+from hive_mega.commands.parsing import Parser
 from hive_mega.config import flatten
+from hive_mega.paths import local_path
 
 ROOT = Path(__file__).resolve().parents[1]
 BYTES_TO_TRAIN_ALL = 130e9  # With less, stages 2 and 3 keep the optimizer on the host.
@@ -147,11 +148,11 @@ def print_table(outcomes: list[Outcome]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     add = parser.add_argument
     add("--precision", choices=("bf16", "fp8", "fp8_te"), default="fp8")
     add("--rehearse", action="store_true", help="take the same steps on the CPU, at a tiny size")
-    add("--report", type=Path, default=Path("hive-smoke-test.json"), metavar="FILE")
+    add("--report", type=local_path, default=Path("hive-smoke-test.json"), metavar="FILE")
     add("--tests", default="tests", metavar="PATH", help="where to look for GPU tests")
     arguments = parser.parse_args()
     on_gpu = not arguments.rehearse

@@ -17,9 +17,10 @@ from hive_mega.commands import (
     preprocess,
     train,
 )
-from hive_mega.console import configure_console, reported_once
-from hive_mega.errors import UserError
-from hive_mega.parallel.launcher import Launch, prefer_expandable_segments
+from hive_mega.commands.parsing import Parser, report_overridden
+from hive_mega.console import configure_console, outliving_readers, reported_once
+from hive_mega.errors import UserError, file_errors_explained
+from hive_mega.parallel.launcher import Launch, prepare_libraries
 
 COMMANDS = {
     "demo": demo,
@@ -35,8 +36,8 @@ COMMANDS = {
 }
 
 
-def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="hive-mega", description="Train and use HIVE.")
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="hive-mega", description="Train and use HIVE.")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
@@ -50,13 +51,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    speaks = Launch.from_environment().rank == 0
+    words, speaks = sys.argv[1:] if argv is None else argv, Launch.from_environment().rank == 0
     with reported_once(speaks):
-        arguments = parse_arguments(argv)
+        arguments = parse_arguments(words)
     configure_console(speaks)
-    prefer_expandable_segments()
+    prepare_libraries()
     try:
-        COMMANDS[arguments.command].run(arguments)
+        with outliving_readers(), file_errors_explained():
+            report_overridden(words, arguments)
+            COMMANDS[arguments.command].run(arguments)
     except UserError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """What reaches the terminal: our messages, and none of the libraries' chatter."""
 
+import errno
 import io
 import logging
 import os
@@ -8,18 +9,46 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
+from wrapt import ObjectProxy
 
 CHATTY_LOGGERS = ("DeepSpeed", "megatron", "torch.utils.cpp_extension", "torch.utils._pytree")
+READER_GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET)
 
 
 class _BesideProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record))
-        sys.stdout.flush()
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        with suppress(OSError):  # A log on a full disk loses the line, and the work goes on.
+            tqdm.write(self.format(record), stream)
+            stream.flush()
+
+
+class _OutlivingItsReader(ObjectProxy):
+    """Once its pipe or its terminal is gone, this stream leads nowhere."""
+
+    def write(self, text: str) -> int:
+        with self._forgiving():
+            self.__wrapped__.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._forgiving():
+            self.__wrapped__.flush()
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in READER_GONE:
+                raise
+            with Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), self.fileno())
 
 
 class BarIfSlow(tqdm):
@@ -39,6 +68,17 @@ def print_error(line: str, details: str = "") -> None:
 
 
 @contextmanager
+def outliving_readers() -> Iterator[None]:
+    """Ctrl-C ends a `tee` at once, and the job that writes to it still has a step to save."""
+    with ExitStack() as stack:
+        for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
+            lasting = _OutlivingItsReader(stream or Path(os.devnull).open("w"))  # noqa: SIM115 (for good)
+            stack.enter_context(redirect(lasting))
+            stack.callback(lasting.flush)
+        yield
+
+
+@contextmanager
 def reported_once(speaks: bool) -> Iterator[None]:
     """For a check that fails alike on all ranks, before they can talk to each other."""
     if speaks:
@@ -47,9 +87,9 @@ def reported_once(speaks: bool) -> Iterator[None]:
     try:
         with redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):
             yield
-    except SystemExit:
+    except SystemExit as stop:
         time.sleep(5)  # At the first exit a launcher ends all ranks, the one that would speak too.
-        raise
+        sys.exit(1 if isinstance(stop.code, str) else stop.code)
 
 
 def configure_console(speaks: bool = True) -> None:

@@ -9,6 +9,7 @@ class Stream(IntEnum):
     WEIGHTS = 1
     DEPTHS = 2
     STATES = 3
+    SAMPLING = 4
 
 
 def derive_seed(seed: int, stream: Stream, *place: int) -> int:

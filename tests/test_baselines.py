@@ -7,7 +7,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 
 from benchmarks.baseline import BASELINES, BaselineTrainer, group_by_length
 from hive_mega import HiveModel
-from hive_mega.config import load_config
+from hive_mega.config import Request
 from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.topology import connect
 from hive_mega.schedule.depths import draw_depths
@@ -21,7 +21,7 @@ DEPTH, RANKS, WEIGHT = 10, 2, "core.1.mlp.fc.weight"
 
 def job_of(world):
     overrides = world.overrides({"run.dir": world.folder / "unused"})
-    return prepare_job(lambda inherited: load_config("tiny", 3, None, overrides, inherited), RANKS)
+    return prepare_job(Request.parse("tiny", 3, overrides=overrides), RANKS)
 
 
 def check_step(world, name):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hive_mega.cli import parse_arguments
-from hive_mega.commands.recipe import resolve_config
+from hive_mega.commands.recipe import read_request
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,7 +34,7 @@ def test_a_documented_command_is_accepted(words):
     arguments = parse_arguments(words)
     assert arguments.command == words[0]
     if "recipe" in arguments:
-        resolve_config(arguments)
+        read_request(arguments).config()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hive_mega import HiveModel
-from hive_mega.config import load_config
+from hive_mega.config import Request
 from hive_mega.kernels.linear import ResidentLinear
 from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.topology import connect
@@ -36,9 +36,7 @@ def one_rank(world):
 
         def start(settings):
             overrides = world.overrides({"run.dir": world.folder / "unused", "train.clip": 1e9} | settings)
-            return Training(
-                prepare_job(lambda inherited: load_config("tiny", 3, None, overrides, inherited), 1), topology
-            )
+            return Training(prepare_job(Request.parse("tiny", 3, overrides=overrides), 1), topology)
 
         yield start
 
@@ -188,6 +186,7 @@ def test_collectives_do_not_grow_with_depth_or_micro_batches_and_the_trace_names
     def events(name, depth, tokens):
         settings = {
             "depth.fixed": depth,
+            "model.vision.taps": "[]",
             "train.micro_batch_tokens": tokens,
             "train.profile": 1,
             "train.steps": 1,

@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hive_mega import HiveModel
-from hive_mega.config import BackboneConfig, ModelConfig, load_config
+from hive_mega.config import BackboneConfig, ModelConfig, Request
 from hive_mega.errors import UserError
 from hive_mega.model.fresh import fresh_weights
 from hive_mega.model.weights import WHOLE
@@ -25,7 +24,7 @@ CPU = torch.device("cpu")
 
 def job_for(world, *overrides, recipe="tiny"):
     paths = [f"data.train={world.data}", f"run.dir={world.folder / 'unused'}", "model.vision.tile_size=32"]
-    return prepare_job(partial(load_config, recipe, 3, None, [*paths, *overrides]), ranks=1)
+    return prepare_job(Request.parse(recipe, 3, overrides=[*paths, *overrides]), ranks=1)
 
 
 def test_fresh_weights_have_huginns_deviations_and_silent_cues(world):
@@ -70,6 +69,8 @@ def test_a_timm_folder_gives_the_encoder_that_timm_loads_at_our_tile_size(world,
     timm.models._hub.save_for_hf(original, tmp_path, model_args=shape, safe_serialization=True)
     job = job_for(world, f"model.vision_init={tmp_path}")
     model = HiveModel.from_weights(job.model, job.initial_weights(CPU))
+    with pytest.raises(UserError, match=r"vision_init=.* would go unused"):
+        job_for(world, f"model.vision_init={tmp_path}", f"model.init={world.init}")
     theirs = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, img_size=32)
     tiles = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
     mean, std = (torch.tensor(theirs.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
@@ -81,7 +82,7 @@ def test_a_timm_folder_gives_the_encoder_that_timm_loads_at_our_tile_size(world,
 
 def test_a_stage_takes_the_shape_and_weights_of_the_one_before(world):
     job = job_for(world, f"model.init={world.init}")
-    assert job.model == world.model
+    assert job.model == world.model.model_copy(update={"depth": 4})
     torch.testing.assert_close(
         {n: w.read(WHOLE) for n, w in job.initial_weights(CPU).items()}, read_arrays(world.init)
     )
@@ -90,6 +91,13 @@ def test_a_stage_takes_the_shape_and_weights_of_the_one_before(world):
 def test_a_later_stage_of_the_paper_does_not_start_from_nothing(world):
     with pytest.raises(UserError, match=r"add model\.init="):
         job_for(world, "model.vision.tile_size=448", recipe="paper")
+
+
+def test_the_recipes_encoder_is_not_recorded_where_it_was_not_used(world):
+    job = job_for(
+        world, f"model.init={world.init}", "data.max_tokens=512", "model.vision.patch_size=8", recipe="paper"
+    )
+    assert (job.config.model.vision_init, job.model.depth) == (None, 32)
 
 
 def test_a_tokenizer_larger_than_the_model_is_refused(world):

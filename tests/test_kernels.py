@@ -30,7 +30,7 @@ def relative_error(actual, expected):
 
 def products_or_skip(precision):
     try:
-        return choose_products(precision, DEVICE, compiled=False)
+        return choose_products(precision, DEVICE, compiled=False, defers=True)
     except UserError as error:
         pytest.skip(str(error))
 
@@ -114,7 +114,7 @@ def check_triton_kernels():
 
     interpreter._convert_float = convert_like_torch
     torch.manual_seed(0)
-    written, plain = TritonFp8Products(compiled=False), Fp8Products(compiled=False)
+    written, plain = (kind(compiled=False, defers=True) for kind in (TritonFp8Products, Fp8Products))
 
     def spread(rows, columns):
         return (torch.randn(rows, columns) * 2.0 ** torch.randint(-4, 4, (rows, 1))).to(

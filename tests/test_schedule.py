@@ -8,7 +8,8 @@ from scipy import stats
 
 from hive_mega.config import BackboneConfig, cue_taps, load_config
 from hive_mega.errors import UserError
-from hive_mega.schedule.depths import draw_depths
+from hive_mega.schedule.balance import balance, packings
+from hive_mega.schedule.depths import draw_depths, merger_shares
 from hive_mega.schedule.hardware import H100
 from hive_mega.schedule.layout import Layout, choose_layout
 from hive_mega.schedule.order import Lengths
@@ -63,6 +64,30 @@ def test_planned_depths_are_independent_of_length():
             for each in batch.members
         ]
     assert abs(stats.spearmanr([m.tokens for m in members], [m.depth for m in members]).statistic) < 0.03
+
+
+@pytest.mark.parametrize(
+    "depth",
+    [["depth.fixed=2"], ["depth.fixed=10"], ["depth.mean=5", "depth.grad_window=1"], ["depth.mean=12"]],
+)
+def test_the_mergers_shares_are_what_planned_steps_give(depth):
+    overrides, count = [*depth, "train.global_batch=4096"], 4096
+    config, planner = load_config("paper", 3, None, overrides), paper_planner(Layout(), *overrides)
+    lengths = Lengths(*np.tile([[300], [10], [1]], count))
+    counted = planner.merger_samples(planner.plan_step(np.arange(count), lengths, draw_depths(config, 1)))
+    assert merger_shares(config.depth, 4) == pytest.approx(np.divide(counted, count), abs=1e-3)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.integers(0, 600), st.integers(1, 200), st.integers(0, 100))
+def test_balancing_and_packing_place_each_item_once_within_their_bounds(count, groups, seed):
+    sizes = np.random.default_rng(seed).lognormal(0, 1, count)
+    shares = balance(sizes, groups)
+    assert len(shares) == groups and sorted(np.concatenate(shares)) == list(range(count))
+    assert max(sizes[share].sum() for share in shares) <= sizes.sum() / groups + sizes.max(initial=0)
+    for bins in packings(range(count), sizes, budget=5):
+        assert sorted(item for each in bins for item in each) == list(range(count))
+        assert all(len(each) == 1 or sizes[each].sum() <= 5 + 1e-9 for each in bins)
 
 
 def test_short_loops_spread_their_cues():

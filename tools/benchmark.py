@@ -1,15 +1,15 @@
 """Measure one part of hive-mega beside its baseline: python tools/benchmark.py NAME [--json FILE]"""
 
-import argparse
 import json
 import sys
 from importlib import import_module
-from pathlib import Path
 
+from hive_mega.commands.parsing import Parser
 from hive_mega.config import flatten
 from hive_mega.console import configure_console
 from hive_mega.errors import UserError
-from hive_mega.parallel.launcher import prefer_expandable_segments
+from hive_mega.parallel.launcher import prepare_libraries
+from hive_mega.paths import local_path
 
 NAMES = (
     "train",
@@ -22,20 +22,21 @@ NAMES = (
     "loader",
     "decode",
     "eval",
+    "scaling",
 )
 
 # Here, so that spawned ranks have them before they import the libraries.
 configure_console()
-prefer_expandable_segments()
+prepare_libraries()
 
 
 def main() -> None:
-    chooser = argparse.ArgumentParser(description=__doc__)
+    chooser = Parser(description=__doc__)
     chooser.add_argument("name", choices=NAMES)
     name = chooser.parse_args(sys.argv[1:2]).name
     benchmark = import_module(f"benchmarks.{name}")
-    parser = argparse.ArgumentParser(prog=f"benchmark.py {name}", description=benchmark.__doc__)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
+    parser = Parser(prog=f"benchmark.py {name}", description=benchmark.__doc__)
+    parser.add_argument("--json", type=local_path, metavar="FILE", help="write the figures here too")
     benchmark.add_arguments(parser)
     arguments = parser.parse_args(sys.argv[2:])
     try:

@@ -111,4 +111,6 @@ class Experiment:
 
     def _recipe(self, stage: int) -> tuple[object, ...]:
         batch = f"train.global_batch={self.size.batch}"
-        return "--recipe", self.size.recipe, "--stage", stage, batch, *self.settings
+        # Later stages take their encoder from the one before.
+        settings = [each for each in self.settings if stage == 1 or not each.startswith("model.vision_init=")]
+        return "--recipe", self.size.recipe, "--stage", stage, batch, *settings

@@ -15,10 +15,13 @@ import torch
 
 from experiment import Experiment, Inputs, Run
 from hive_mega.commands.inference import positive
+from hive_mega.commands.parsing import Parser
 from hive_mega.config import load_config
+from hive_mega.data.faults import MAX_SKIPPED
 from hive_mega.demo.folder import claim_folder
 from hive_mega.errors import UserError
 from hive_mega.infer.questions import read_questions
+from hive_mega.paths import local_path
 from report import write_report
 from sizes import SIZES, Size
 
@@ -37,19 +40,23 @@ RESERVED = (
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     add = parser.add_argument
     add("settings", nargs="*", metavar="KEY=VALUE", help="for every stage of every run; give them first")
     add("--size", choices=SIZES, default="cpu", help="default: %(default)s")
-    add("--output", type=Path, default=Path("hive-ablation"), metavar="DIR", help="default: %(default)s")
+    add(
+        "--output", type=local_path, default=Path("hive-ablation"), metavar="DIR", help="default: %(default)s"
+    )
     add("--seeds", type=positive, default=3, metavar="N", help="default: %(default)s")
     add("--scale", type=float, default=1.0, metavar="X", help="multiplies the steps and the scenes")
     add("--jobs", type=positive, metavar="N", help="runs at once (default: one a core, or 1 for gpu)")
     add = parser.add_argument_group("your own data, instead of drawn scenes").add_argument
-    add("--train", nargs="+", type=Path, metavar="FILE", help="conversations for stage 3")
-    add("--test", nargs="+", type=Path, metavar="FILE", help="held-out questions; each file gets a row")
-    add("--captions", nargs="+", type=Path, metavar="FILE", help="for stage 2 (default: --train)")
-    add("--images", type=Path, metavar="DIR", help="where image paths start (default: beside each file)")
+    add("--train", nargs="+", type=local_path, metavar="FILE", help="conversations for stage 3")
+    add("--test", nargs="+", type=local_path, metavar="FILE", help="held-out questions; each file gets a row")
+    add("--captions", nargs="+", type=local_path, metavar="FILE", help="for stage 2 (default: --train)")
+    add(
+        "--images", type=local_path, metavar="DIR", help="where image paths start (default: beside each file)"
+    )
     return parser.parse_args()
 
 
@@ -75,7 +82,9 @@ def check_held_out(files: list[Path], images: Path | None) -> None:
     """Now, rather than after the first model has trained."""
     questions, unread = read_questions(files, images)
     sources = {image for question in questions for image in question.images}
-    if sum(isinstance(image, bytes) or image.is_file() for image in sources) < max(2, len(sources) / 2):
+    if sum(isinstance(image, bytes) or image.is_file() for image in sources) < max(
+        2, len(sources) * (1 - MAX_SKIPPED)
+    ):
         cause = ": ".join(unread[0]) if unread else "check --images"
         raise UserError(f"--test must name at least two images, and most of them must exist ({cause})")
 

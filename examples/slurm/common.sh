@@ -10,7 +10,12 @@ run_of() { echo "$WORK/runs/stage$1"; }
 
 # Sets ARGUMENTS to what training and the preflight take for a stage, besides its number.
 set_arguments() {
-  ARGUMENTS=(--recipe "$RECIPE" "${SETTINGS[@]}" "data.train=$(data_of "$1")" "run.dir=$(run_of "$1")")
+  local word
+  ARGUMENTS=(--recipe "$RECIPE")
+  for word in "${SETTINGS[@]}"; do # Later stages start from the one before, encoder included.
+    if (($1 == 1)) || [[ $word != model.*init=* ]]; then ARGUMENTS+=("$word"); fi
+  done
+  ARGUMENTS+=("data.train=$(data_of "$1")" "run.dir=$(run_of "$1")")
   if (($1 > 1)); then ARGUMENTS+=("model.init=$(run_of $(($1 - 1)))"); fi
 }
 

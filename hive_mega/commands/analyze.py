@@ -1,31 +1,33 @@
 """Draw the paper's figures for one model, or for two side by side."""
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hive_mega.commands.inference import MODEL_HELP, add_model_options, open_generator, positive
 from hive_mega.commands.measuring import add_question_options, join_launch, measure, open_exam, write_json
+from hive_mega.config import MAX_DEPTH
 from hive_mega.errors import UserError
-from hive_mega.infer.decoding import EXIT_THRESHOLD, Decoding
+from hive_mega.infer.decoding import EXIT_THRESHOLD, STEADY_FACTOR, Decoding
+from hive_mega.paths import local_path
 
 if TYPE_CHECKING:
     from hive_mega.commands.measuring import Exam
+
+DEPTHS = (1, 2, 4, 8, 16, 32)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
-    add("--output", type=Path, required=True, metavar="DIR", help="where the figures and analysis.json go")
-    add("--labels", nargs="+", metavar="TEXT", help="the models' names in the figures")
     add(
-        "--depths",
-        nargs="+",
-        type=positive,
-        default=[1, 2, 4, 8, 16, 32],
-        metavar="N",
-        help="default: 1 to 32",
+        "--output",
+        type=local_path,
+        required=True,
+        metavar="DIR",
+        help="where the figures and analysis.json go",
     )
+    add("--labels", nargs="+", action="extend", metavar="TEXT", help="the models' names in the figures")
+    add("--depths", nargs="+", action="extend", type=positive, metavar="N", help="default: 1 to 32")
     add("--exit-threshold", type=float, default=EXIT_THRESHOLD, metavar="X", help="default: %(default)s")
     add(
         "--prompt",
@@ -38,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    arguments.depths = arguments.depths or DEPTHS
     labels = _check(arguments)
     fixed = [Decoding.checked(depth=depth, seed=arguments.seed) for depth in sorted(set(arguments.depths))]
     sweep = [*fixed, fixed[-1].changed(exit_threshold=arguments.exit_threshold)]
@@ -62,10 +65,10 @@ def run(arguments: argparse.Namespace) -> None:
 def _check(arguments: argparse.Namespace) -> list[str]:
     """Returns the models' labels."""
     labels = arguments.labels or arguments.models
-    if len(set(labels)) != len(arguments.models):
+    if not len(labels) == len(set(labels)) == len(arguments.models):
         raise UserError("each model needs a label of its own; give them with --labels")
-    if max(arguments.depths) < 2:
-        raise UserError("the figures need a depth of at least 2 among --depths")
+    if not 2 <= max(arguments.depths) <= (limit := MAX_DEPTH // STEADY_FACTOR):
+        raise UserError(f"the greatest of --depths must be at least 2, and at most {limit}")
     if not arguments.prompt and (arguments.tasks or arguments.image):
         raise UserError("--tasks and --image need a --prompt, whose latents are drawn")
     return labels

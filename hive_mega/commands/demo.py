@@ -4,10 +4,11 @@ import argparse
 from pathlib import Path
 
 from hive_mega.errors import UserError
+from hive_mega.paths import local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output", type=Path, default=Path("hive-demo"), help="(default: %(default)s)")
+    parser.add_argument("--output", type=local_path, default=Path("hive-demo"), help="(default: %(default)s)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the scenes and the steps")
 
 

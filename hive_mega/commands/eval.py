@@ -8,26 +8,29 @@ from hive_mega.commands.inference import MODEL_HELP, add_early_exit, add_model_o
 from hive_mega.commands.measuring import add_question_options, join_launch, measure, open_exam, write_json
 from hive_mega.errors import UserError
 from hive_mega.infer.decoding import Decoding
+from hive_mega.paths import local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
-    add("--depths", nargs="+", type=int, default=[32], metavar="N", help="the depths to sweep (default: 32)")
+    add("--depths", nargs="+", action="extend", type=int, metavar="N", help="to sweep (default: as trained)")
     add_early_exit(parser)
-    add("--json", type=Path, metavar="FILE", help="write the figures and the answers here")
+    add("--json", type=local_path, metavar="FILE", help="write the figures and the answers here")
     add_question_options(parser)
     add_model_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     decoding = Decoding.checked(exit_threshold=arguments.early_exit, seed=arguments.seed)
-    sweep = [decoding.changed(depth=depth) for depth in dict.fromkeys(arguments.depths)]
+    sweep = [decoding.changed(depth=depth) for depth in dict.fromkeys(arguments.depths or ())]
     if arguments.json:
         _check_report(arguments.json)
     is_main = join_launch()
     exam, results = open_exam(arguments), []
-    for result in measure(exam, open_generator(arguments.model, arguments), sweep):
+    generator = open_generator(arguments.model, arguments)
+    as_trained = decoding.changed(depth=generator.engine.model.config.depth)
+    for result in measure(exam, generator, sweep or [as_trained]):
         results.append(result)
         if arguments.json and is_main:  # After each, so that a task that fails loses no earlier one.
             write_json(arguments.json, {"results": results})

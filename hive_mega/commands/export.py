@@ -1,15 +1,15 @@
 """Write a model as a Hugging Face style folder, without its optimizer state."""
 
 import argparse
-from pathlib import Path
 
 from hive_mega.commands.inference import MODEL_HELP
+from hive_mega.paths import local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
-    add("--output", type=Path, required=True, metavar="DIR", help="the folder to make")
+    add("--output", type=local_path, required=True, metavar="DIR", help="the folder to make")
     add("--precision", choices=("fp32", "bf16"), default="fp32", help="default: fp32, which loses nothing")
     add("--backbone", action="store_true", help="only the language model, under Huginn's own names")
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from hive_mega.commands.recipe import add_recipe_arguments, resolve_config
+from hive_mega.commands.recipe import add_recipe_arguments, read_request
 from hive_mega.config import REQUIRED
 
 
@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = resolve_config(arguments)
+    config = read_request(arguments).config()
     from hive_mega.data.tokenizer import Tokenizer
     from hive_mega.model.pretrained import open_pretrained
     from hive_mega.model.pretrained_encoder import encoder_settings

@@ -24,19 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="a system prompt")
     for name, kind in SETTINGS.items():
         field = Decoding.model_fields[name]
-        add(
-            f"--{name.replace('_', '-')}",
-            type=kind,
-            default=field.default,
-            help=f"{field.description} (default: %(default)s)",
-        )
+        default = "as trained" if name == "depth" else field.default
+        add(f"--{name.replace('_', '-')}", type=kind, help=f"{field.description} (default: {default})")
     add_early_exit(parser)
     add("--show-depth", action="store_true", help="print the iterations behind each answer")
     add_model_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = {name: getattr(arguments, name) for name in SETTINGS}
+    settings = {name: value for name in SETTINGS if (value := getattr(arguments, name)) is not None}
     decoding = Decoding.checked(**settings, exit_threshold=arguments.early_exit, seed=arguments.seed)
     from hive_mega.data.records import ASSISTANT, PLACEHOLDER, SYSTEM, USER
 

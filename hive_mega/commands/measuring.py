@@ -13,6 +13,7 @@ from hive_mega.files import write_atomically
 from hive_mega.infer.decoding import Decoding
 from hive_mega.infer.paper import SUITE, expand_suite
 from hive_mega.infer.results import HEADING, Result, table_line
+from hive_mega.paths import local_path
 
 if TYPE_CHECKING:
     from hive_mega.infer.exact_match import ExactMatch
@@ -23,28 +24,42 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+LOG_DIR = Path("hive-eval")
+ONLY_WITH = {
+    "input": ("images", "allow_outside_images", "shuffle_images", "max_skipped"),
+    "tasks": ("judge", "include_path", "log_dir"),
+}
+
 
 def add_question_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("questions")
     add, choose = group.add_argument, group.add_mutually_exclusive_group(required=True).add_argument
     choose("--input", nargs="+", action="extend", metavar="FILE", help="anything that preprocessing reads")
-    choose("--tasks", nargs="+", metavar="TASK", help=f"lmms-eval's tasks; '{SUITE}' is the paper's suite")
+    choose(
+        "--tasks",
+        nargs="+",
+        action="extend",
+        metavar="TASK",
+        help=f"lmms-eval's tasks; '{SUITE}' is the paper's suite",
+    )
     add("--limit", type=positive, metavar="N", help="only the first N questions of each")
     add("--batch-size", type=positive, metavar="N", help="most questions at once (default: fit to memory)")
     add = parser.add_argument_group("with --input").add_argument
-    add("--images", type=Path, metavar="DIR", help="where image paths start (default: beside each input)")
+    add(
+        "--images",
+        type=local_path,
+        metavar="DIR",
+        help="where image paths start (default: beside each input)",
+    )
     add("--allow-outside-images", action="store_true", help="follow paths and links out of that folder")
     add("--shuffle-images", action="store_true", help="the blind control: give each question another image")
+    add(
+        "--max-skipped", type=float, metavar="SHARE", help="refuse past this share of bad rows (default: 0.2)"
+    )
     add = parser.add_argument_group("with --tasks").add_argument
     add("--judge", action="store_true", help="add MathVista to the suite; it sends answers to OpenAI's API")
-    add("--include-path", type=Path, metavar="DIR", help="a folder of your own tasks")
-    add(
-        "--log-dir",
-        type=Path,
-        default=Path("hive-eval"),
-        metavar="DIR",
-        help="for lmms-eval's log and files (default: %(default)s)",
-    )
+    add("--include-path", type=local_path, metavar="DIR", help="a folder of your own tasks")
+    add("--log-dir", type=local_path, metavar="DIR", help=f"for lmms-eval's files (default: {LOG_DIR})")
 
 
 def join_launch() -> bool:
@@ -57,25 +72,33 @@ def join_launch() -> bool:
 def open_exam(arguments: argparse.Namespace) -> "Exam":
     from hive_mega.infer.exact_match import ExactMatch
     from hive_mega.infer.lmms.tasks import Tasks
-    from hive_mega.infer.questions import read_questions, shuffle_images
+    from hive_mega.infer.questions import read_questions
 
+    _refuse_idle_options(arguments)
     if arguments.tasks:
-        if arguments.shuffle_images:
-            raise UserError("--shuffle-images works with --input, not with --tasks")
         names = expand_suite(arguments.tasks, arguments.judge)
-        tasks = Tasks(names, arguments.include_path, arguments.log_dir, arguments.limit)
+        tasks = Tasks(names, arguments.include_path, arguments.log_dir or LOG_DIR, arguments.limit)
         if SUITE in arguments.tasks and not arguments.judge:
             log.info("MathVista is left out, since it needs an outside judge; --judge adds it")
         return tasks
     questions, unread = read_questions(
         arguments.input, arguments.images, arguments.allow_outside_images, arguments.limit
     )
-    if arguments.shuffle_images and questions:
-        questions = shuffle_images(questions, arguments.seed)
     name = Path(arguments.input[0]).stem + (
         f" and {len(arguments.input) - 1} more" if arguments.input[1:] else ""
     )
-    return ExactMatch(name + (" (blind)" if arguments.shuffle_images else ""), questions, unread)
+    if arguments.shuffle_images:
+        return ExactMatch(f"{name} (blind)", questions, unread, arguments.max_skipped, arguments.seed)
+    return ExactMatch(name, questions, unread, arguments.max_skipped)
+
+
+def _refuse_idle_options(arguments: argparse.Namespace) -> None:
+    given = {name for name, value in vars(arguments).items() if value is not None and value is not False}
+    for source, options in ONLY_WITH.items():
+        for option in (option for option in options if option in given and source not in given):
+            raise UserError(f"--{option.replace('_', '-')} works only with --{source}")
+    if arguments.judge and SUITE not in arguments.tasks:
+        raise UserError(f"--judge works only with --tasks {SUITE}")
 
 
 def measure(

@@ -1,16 +1,23 @@
 """Predict each layout's memory and speed on a cluster, and print the command for the best."""
 
 import argparse
+import logging
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from hive_mega.commands.recipe import add_recipe_arguments, resolve_config
+from hive_mega.commands.recipe import add_recipe_arguments, read_request
 from hive_mega.config import REQUIRED, Config
 from hive_mega.errors import UserError
+from hive_mega.paths import local_path
 from hive_mega.schedule.layout import Layout
+
+log = logging.getLogger(__name__)
+
+MAX_DEVICES = 2**16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,14 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="compute_tflops of benchmark.py train (default: estimates for an H100)",
     )
-    add("--timeline", type=Path, metavar="FILE.png", help="draw one step of the best layout")
+    add("--timeline", type=local_path, metavar="FILE.png", help="draw one step of the best layout")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = resolve_config(arguments)
+    request = read_request(arguments)
+    config = request.config()
     for name in ("nodes", "gpus_per_node", "memory_gb", "node_gbps", "network_gbps", "tflops"):
         if (value := getattr(arguments, name)) is not None and not 0 < value < 1e6:
             raise UserError(f"--{name.replace('_', '-')} must be positive and below a million")
+    if (devices := arguments.nodes * arguments.gpus_per_node) > MAX_DEVICES:
+        raise UserError(f"--nodes and --gpus-per-node make {devices:,} GPUs; the limit is {MAX_DEVICES:,}")
     if config.data.train is None:
         raise UserError("data.train=DATA is needed: its lengths decide the plan")
     if (picture := arguments.timeline) and (picture.suffix != ".png" or not picture.parent.is_dir()):
@@ -45,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     from hive_mega.train.job import vocabulary_rows
 
     corpus = Corpus(config.data.train, config.data)
-    config = resolve_config(arguments, {"model.backbone.vocab_size": vocabulary_rows(config, corpus)})
+    config = request.config({"model.backbone.vocab_size": vocabulary_rows(config, corpus)} | _shape(config))
     given = {
         "memory_bytes": arguments.memory_gb and arguments.memory_gb * 1e9,
         "devices_per_node": arguments.gpus_per_node,
@@ -54,7 +64,6 @@ def run(arguments: argparse.Namespace) -> None:
     }
     hardware = replace(typical_hardware("cuda", config), **{key: each for key, each in given.items() if each})
     hardware = hardware.sustaining(arguments.tflops * 1e12) if arguments.tflops else hardware
-    devices = arguments.nodes * arguments.gpus_per_node
     candidates = rank_layouts(config, corpus, devices, hardware)
 
     rates = f"at {arguments.tflops:,.0f} TFLOP/s each" if arguments.tflops else "at an H100's estimated rates"
@@ -79,6 +88,19 @@ def run(arguments: argparse.Namespace) -> None:
         draw_timeline(drawn.timetable, f"One pipeline of {drawn.layout}, step 1 (predicted)", picture)
 
 
+def _shape(config: Config) -> dict[str, Any]:
+    """Of the weights to start from, if they are at hand. A plan downloads nothing."""
+    from hive_mega.model.pretrained import open_pretrained
+    from hive_mega.train.starting_weights import shape_settings
+
+    if not config.model.init or config.model.init == REQUIRED:
+        return {}
+    if Path(config.model.init).is_dir():
+        return shape_settings(open_pretrained(config.model.init))
+    log.info("the plan takes the recipe's shape for %s", config.model.init)
+    return {}
+
+
 def _launch_command(arguments: argparse.Namespace, config: Config, layout: Layout) -> str:
     nodes, gpus = arguments.nodes, arguments.gpus_per_node
     launcher = (
@@ -93,6 +115,6 @@ def _launch_command(arguments: argparse.Namespace, config: Config, layout: Layou
     }
     added |= {"model.init": "PREVIOUS_RUN"} if config.model.init == REQUIRED else {}
     settings = [word for word in arguments.overrides if word.partition("=")[0] not in added]
-    file = ["--config", str(arguments.config)] if arguments.config else []
-    script = [f"pretrain/run_stage{arguments.stage}.py", "--recipe", arguments.recipe, *file]
+    files = [word for file in arguments.config for word in ("--config", str(file))]
+    script = [f"pretrain/run_stage{arguments.stage}.py", "--recipe", arguments.recipe, *files]
     return shlex.join([*launcher, *script, *settings, *(f"{key}={value}" for key, value in added.items())])

@@ -1,10 +1,8 @@
 """Check the nodes, the network, the storage and the weights. Start it as you would start the training."""
 
 import argparse
-from functools import partial
 
 from hive_mega.commands.launched import add_rank_arguments, as_one_of_the_ranks
-from hive_mega.commands.recipe import resolve_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with as_one_of_the_ranks(arguments) as watchdog:
+    with as_one_of_the_ranks(arguments) as (request, watchdog):
         from hive_mega.train.preflight import preflight
 
-        preflight(partial(resolve_config, arguments), watchdog)
+        preflight(request, watchdog)

@@ -1,10 +1,8 @@
 """Train one stage, or resume it. Start it with deepspeed, torchrun, srun or alone."""
 
 import argparse
-from functools import partial
 
 from hive_mega.commands.launched import add_rank_arguments, as_one_of_the_ranks
-from hive_mega.commands.recipe import resolve_config
 from hive_mega.parallel.launcher import Launch
 from hive_mega.train.signals import stopping_gently
 
@@ -18,13 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     launch = Launch.from_environment()
-    with stopping_gently(speaks=launch.rank == 0), as_one_of_the_ranks(arguments) as watchdog:
+    with stopping_gently(speaks=launch.rank == 0), as_one_of_the_ranks(arguments) as (request, watchdog):
         from hive_mega.train.job import prepare_job
 
-        job = prepare_job(partial(resolve_config, arguments), launch.ranks)
+        job = prepare_job(request, launch.ranks)
         if not arguments.dry_run:
             from hive_mega.train.start import start_job
 
             start_job(job, launch, watchdog)
         elif launch.rank == 0:
-            print(job.config.as_yaml(), end="")
+            print(*(f"# {note}" for note in job.notes), job.config.as_yaml(), sep="\n", end="")

@@ -1,21 +1,28 @@
 """One typed configuration, which any other package may import."""
 
 from hive_mega.config.base import Settings
-from hive_mega.config.data import DataConfig
-from hive_mega.config.depth import DepthConfig
+from hive_mega.config.data import MAX_TILES, DataConfig
+from hive_mega.config.depth import MAX_DEPTH, PAPER_DEPTH, Depth, DepthConfig
 from hive_mega.config.loading import (
     RECIPES,
     REQUIRED,
     STAGES,
+    Request,
+    config_from,
     describe_differences,
     fields,
     flatten,
     load_config,
+    settings_of,
 )
 from hive_mega.config.model import PATCHES_PER_TOKEN_SIDE, BackboneConfig, ModelConfig, VisionConfig, cue_taps
+from hive_mega.config.reading import read_settings_file
 from hive_mega.config.training import Config, Precision, Recompute, TrainConfig
 
 __all__ = [
+    "MAX_DEPTH",
+    "MAX_TILES",
+    "PAPER_DEPTH",
     "PATCHES_PER_TOKEN_SIDE",
     "RECIPES",
     "REQUIRED",
@@ -23,16 +30,21 @@ __all__ = [
     "BackboneConfig",
     "Config",
     "DataConfig",
+    "Depth",
     "DepthConfig",
     "ModelConfig",
     "Precision",
     "Recompute",
+    "Request",
     "Settings",
     "TrainConfig",
     "VisionConfig",
+    "config_from",
     "cue_taps",
     "describe_differences",
     "fields",
     "flatten",
     "load_config",
+    "read_settings_file",
+    "settings_of",
 ]

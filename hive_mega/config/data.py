@@ -4,6 +4,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from hive_mega.config.base import Settings
 
+MAX_TILES = 1024
+
 
 class DataConfig(Settings):
     train: str | None = Field(
@@ -13,7 +15,9 @@ class DataConfig(Settings):
     tokenizer: str | None = Field(
         None, description="Tokenizer that preprocessing uses; none trains a SentencePiece model on the input."
     )
-    max_tiles: PositiveInt = Field(2, description="Most tiles in a sample, not counting thumbnails.")
+    max_tiles: PositiveInt = Field(
+        2, le=MAX_TILES, description="Most tiles in a sample, not counting thumbnails."
+    )
     max_tokens: PositiveInt = Field(2048, description="Most tokens in a sample; longer ones are cut.")
     shuffle_window: PositiveInt = Field(65536, description="Samples that are shuffled together.")
     workers: NonNegativeInt = Field(

@@ -1,10 +1,14 @@
 """The `depth.*` settings."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from hive_mega.config.base import Settings
+
+PAPER_DEPTH = 32
+MAX_DEPTH = 4096
+Depth = Annotated[PositiveInt, Field(le=MAX_DEPTH)]
 
 
 class DepthConfig(Settings):
@@ -14,10 +18,8 @@ class DepthConfig(Settings):
         32.0, le=1024, description="Mean of the Poisson rate; the mean depth is one more."
     )
     sigma: PositiveFloat = Field(0.5, le=1, description="Deviation of the rate's logarithm.")
-    fixed: PositiveInt | None = Field(
-        None, description="One depth for all samples; 1 is the paper's ablation."
-    )
-    grad_window: PositiveInt = Field(8, description="How many of the last iterations carry gradient.")
+    fixed: Depth | None = Field(None, description="One depth for all samples; 1 is the paper's ablation.")
+    grad_window: Depth = Field(8, description="How many of the last iterations carry gradient.")
     draw: Literal["per_sample", "per_step"] = Field(
         "per_sample", description="Stratify depths over the batch, or share one draw among the deep samples."
     )

@@ -1,42 +1,88 @@
-"""From a recipe, a YAML file and KEY=VALUE overrides to one `Config`."""
+"""From a recipe and what the user gave to one `Config`."""
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
+from more_itertools import always_iterable
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from hive_mega.config.reading import parse_override, read_settings_file
 from hive_mega.config.training import Config
 from hive_mega.errors import UserError
+from hive_mega.paths import expanded, refuse_url
 
 RECIPES = ("tiny", "small", "paper")
 STAGES = (1, 2, 3)
 REQUIRED = "???"  # In a recipe: a value that only the user can give.
+LOCAL_PATHS = ("run.dir", "run.branch_from", "data.cache_dir")
+SOURCES = ("model.init", "model.vision_init", "data.train", "data.valid", "data.tokenizer")  # Or remote.
 
 
-def load_config(
-    recipe: str,
-    stage: int,
-    file: Path | None = None,
-    overrides: Sequence[str] = (),
-    inherited: Mapping[str, Any] | None = None,
-) -> Config:
-    """Resolve a stage's settings. What pretrained weights dictate beats the recipe; the user beats both."""
-    shipped = yaml.safe_load(resources.files("hive_mega").joinpath(f"recipes/{recipe}.yaml").read_bytes())
-    stages = shipped.pop("stages")
-    chosen = [_read_yaml(file) if file else {}, *map(_parse_override, overrides)]
-    layers = [shipped, stages[stage], inherited or {}, *chosen]
-    values = {key: value for layer in layers for key, value in flatten(layer).items()}
-    _refuse_unknown(values)
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. `given` holds only their own settings, by dotted key."""
+
+    recipe: str
+    stage: int
+    given: Mapping[str, Any]
+
+    @classmethod
+    def parse(
+        cls, recipe: str, stage: int, files: Sequence[Path] = (), overrides: Sequence[str] = ()
+    ) -> Self:
+        layers = [*map(read_settings_file, files), *map(parse_override, overrides)]
+        given = {key: _checked(key, each[key]) for each in layers for key in each}
+        _refuse_impossible(given)
+        return cls(recipe, stage, given)
+
+    def changed(self, settings: Mapping[str, Any]) -> Self:
+        return replace(self, given={**self.given, **settings})
+
+    def config(self, inherited: Mapping[str, Any] | None = None) -> Config:
+        """What weights or a run's past dictate beats the recipe, and the user beats both."""
+        return config_from({**self._shipped, **(inherited or {}), **self.given})
+
+    def setting(self, key: str) -> Any:
+        """A text that the user or the recipe gives, before the others are known."""
+        return self.given.get(key, self._shipped.get(key))
+
+    def departures(self, config: Config) -> dict[str, Any]:
+        """The user's settings that are not the recipe's anyway, with their values in `config`."""
+        settings, usual = settings_of(config), settings_of(config_from(self._shipped))
+        return {key: settings[key] for key in self.given if settings[key] != usual[key]}
+
+    @cached_property
+    def _shipped(self) -> dict[str, Any]:
+        recipe = yaml.safe_load(
+            resources.files("hive_mega").joinpath(f"recipes/{self.recipe}.yaml").read_bytes()
+        )
+        stage = recipe.pop("stages")[self.stage]
+        return flatten(recipe) | flatten(stage)
+
+
+def load_config(recipe: str, stage: int, file: Path | None = None, overrides: Sequence[str] = ()) -> Config:
+    return Request.parse(recipe, stage, [file] if file else [], overrides).config()
+
+
+def config_from(settings: Mapping[str, Any]) -> Config:
+    for key in settings:
+        _refuse_unknown(key)
     try:
-        return Config.model_validate(_nest(values))
+        return Config.model_validate(_nest(settings))
     except ValidationError as error:
-        raise UserError(_describe(error)) from None
+        raise UserError(_describe(error.errors()[0])) from None
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """The inverse of `config_from`, in JSON's types."""
+    return flatten(config.model_dump(mode="json"))
 
 
 def fields(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -46,6 +92,9 @@ def fields(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tupl
             yield from fields(type(field.default), f"{prefix}{name}.")
         else:
             yield prefix + name, field
+
+
+KEYS = tuple(key for key, _ in fields())
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -71,38 +120,37 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
-def _read_yaml(file: Path) -> Mapping[str, Any]:
+def _checked(key: str, value: Any) -> Any:
+    if any(isinstance(item, str) and not item.strip() for item in always_iterable(value)):
+        raise UserError(f"{key} has an empty value; is a shell variable unset? For none, write null")
+    _refuse_unknown(key)
+    if not isinstance(value, str):
+        return value
     try:
-        tree = yaml.safe_load(file.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"cannot read {file}: {' '.join(str(error).split())}") from None
-    if not isinstance(tree, Mapping):
-        raise UserError(f"{file} must hold settings as 'key: value' lines")
-    return tree
+        if key in LOCAL_PATHS:
+            refuse_url(value)
+        return expanded(value) if key in LOCAL_PATHS + SOURCES else value
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
 
 
-def _parse_override(text: str) -> dict[str, Any]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise UserError(f"'{text}' is not of the form KEY=VALUE")
-    # Scalars stay text for pydantic to convert: YAML would turn a folder named 010 into the number 8.
-    if value.startswith("[") and value.endswith("]"):
-        return {key: [item.strip() for item in value[1:-1].split(",") if item.strip()]}
-    return {key: None if value == "null" else value}
+def _refuse_unknown(key: str) -> None:
+    if key not in KEYS:
+        nearest = difflib.get_close_matches(key, KEYS, n=1)
+        raise UserError(f"unknown setting '{key}'" + (f"; did you mean '{nearest[0]}'?" if nearest else ""))
 
 
-def _refuse_unknown(values: Mapping[str, Any]) -> None:
-    known = dict(fields())
-    for key in values:
-        if key not in known:
-            nearest = difflib.get_close_matches(key, known, n=1)
-            raise UserError(
-                f"unknown setting '{key}'" + (f"; did you mean '{nearest[0]}'?" if nearest else "")
-            )
+def _refuse_impossible(given: Mapping[str, Any]) -> None:
+    """Each value alone. Whether they fit together depends on what they will be combined with."""
+    try:
+        Config.model_validate(_nest(given))
+    except ValidationError as error:
+        for fault in error.errors():
+            if fault["type"] != "value_error":
+                raise UserError(_describe(fault)) from None
 
 
-def _describe(error: ValidationError) -> str:
-    first = error.errors()[0]
+def _describe(first: Mapping[str, Any]) -> str:
     key = ".".join(part for part in first["loc"] if isinstance(part, str))
     message = first["msg"].removeprefix("Value error, ")
     if isinstance(first["input"], Mapping):

@@ -1,13 +1,15 @@
 """The model's shape: all that a checkpoint needs to rebuild it."""
 
 import math
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hive_mega.config.base import Settings
+from hive_mega.config.depth import PAPER_DEPTH, Depth
 
 PATCHES_PER_TOKEN_SIDE = 2
+Blocks = Annotated[PositiveInt, Field(le=256)]
 
 
 class BackboneConfig(Settings):
@@ -16,11 +18,11 @@ class BackboneConfig(Settings):
     width: PositiveInt = Field(5280, description="Hidden width.")
     heads: PositiveInt = Field(55, description="Attention heads.")
     mlp_width: PositiveInt = Field(17920, description="Width inside the gated MLP.")
-    prelude_blocks: PositiveInt = Field(2, description="Blocks before the loop.")
-    core_blocks: PositiveInt = Field(4, description="Blocks inside the loop.")
-    coda_blocks: PositiveInt = Field(2, description="Blocks after the loop.")
+    prelude_blocks: Blocks = Field(2, description="Blocks before the loop.")
+    core_blocks: Blocks = Field(4, description="Blocks inside the loop.")
+    coda_blocks: Blocks = Field(2, description="Blocks after the loop.")
     vocab_size: PositiveInt | None = Field(None, description="Embedding rows; none fits the tokenizer.")
-    context: PositiveInt = Field(4096, description="Longest sequence.")
+    context: PositiveInt = Field(4096, le=2**20, description="Longest sequence.")
     rope_base: PositiveFloat = Field(50000.0, description="Base of the rotary frequencies.")
     norm_eps: PositiveFloat = Field(1e-6, description="Epsilon of RMSNorm.")
 
@@ -52,7 +54,7 @@ class VisionConfig(Settings):
     patch_size: PositiveInt = Field(14, description="Side of a patch in pixels.")
     width: PositiveInt = Field(1024, description="The encoder's width.")
     heads: PositiveInt = Field(16, description="The encoder's attention heads.")
-    blocks: PositiveInt = Field(24, description="The encoder's blocks.")
+    blocks: Blocks = Field(24, description="The encoder's blocks.")
     taps: tuple[PositiveInt, ...] = Field(
         (6, 12, 18, 24), description="Blocks, from 1, that feed cues, in order; [] is the ablation without."
     )
@@ -90,3 +92,4 @@ class ModelConfig(Settings):
     backbone: BackboneConfig = BackboneConfig()
     vision: VisionConfig | None = VisionConfig()
     image_token: int | None = None
+    depth: Depth = PAPER_DEPTH  # That it trained at, and so the default for inference.

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from hive_mega.config.base import Settings
 from hive_mega.config.data import DataConfig
-from hive_mega.config.depth import DepthConfig
+from hive_mega.config.depth import Depth, DepthConfig
 from hive_mega.config.model import BackboneConfig, VisionConfig
 
 Precision = Literal["fp32", "bf16", "fp8", "fp8_te"]
@@ -20,7 +20,7 @@ class ModelSection(Settings):
         None, description="An earlier run or checkpoint, or a Huginn folder or hub name; none starts fresh."
     )
     vision_init: str | None = Field(
-        None, description="The encoder's timm hub name or folder, unless model.init brings an encoder."
+        None, description="The encoder's timm hub name or folder, for a model.init that has none."
     )
     backbone: BackboneConfig = BackboneConfig()
     vision: VisionConfig = VisionConfig()
@@ -28,7 +28,7 @@ class ModelSection(Settings):
 
 class TrainConfig(Settings):
     steps: PositiveInt | None = Field(None, description="Optimizer steps; none is one epoch.")
-    global_batch: PositiveInt = Field(256, description="Samples in a step.")
+    global_batch: PositiveInt = Field(256, le=2**18, description="Samples in a step.")
     micro_batch_tokens: PositiveInt | None = Field(
         None, description="Most tokens packed into a micro-batch; none is as many as the GPU's memory holds."
     )
@@ -76,7 +76,7 @@ class TrainConfig(Settings):
 
 class ValidConfig(Settings):
     every: PositiveInt = Field(500, description="Steps between validations; the last step has one too.")
-    depths: tuple[PositiveInt, ...] = Field((1, 8, 32), min_length=1, description="Depths to validate at.")
+    depths: tuple[Depth, ...] = Field((1, 8, 32), min_length=1, description="Depths to validate at.")
     samples: PositiveInt = Field(512, description="Most samples of data.valid to use.")
 
 
@@ -89,19 +89,39 @@ class ParallelConfig(Settings):
 
 
 class CheckpointConfig(Settings):
-    every: NonNegativeInt = Field(500, description="Steps between saves, besides the last; 0 never saves.")
-    minutes: PositiveFloat = Field(30, description="Most minutes between saves.")
+    every: NonNegativeInt = Field(
+        500, description="Steps between saves, besides the last; 0 never saves, unless minutes are given."
+    )
+    minutes: PositiveFloat | None = Field(None, description="Most minutes between saves; none is 30.")
     keep: PositiveInt = Field(2, description="How many of the newest checkpoints are kept.")
+
+    @property
+    def saves(self) -> bool:
+        return bool(self.every or self.minutes)
+
+    @property
+    def seconds(self) -> float:
+        return 60 * (self.minutes or 30)
 
 
 class RunConfig(Settings):
     dir: str | None = Field(None, min_length=1, description="Folder for checkpoints, metrics and settings.")
+    branch_from: str | None = Field(
+        None,
+        description="Another run's checkpoint to go on from, with its optimizer state and data position.",
+    )
     seed: NonNegativeInt = Field(0, lt=2**32, description="Seed of fresh weights, order, depths and states.")
     log_every: PositiveInt = Field(10, description="Steps between log lines.")
     hang_minutes: PositiveFloat = Field(
         20, le=10_000, description="Longest that loading, a step or a save may take before the job is ended."
     )
     wandb: str | None = Field(None, min_length=1, description="A Weights & Biases project to log to.")
+
+    @model_validator(mode="after")
+    def _wandb_is_no_switch(self) -> Self:
+        if self.wandb and self.wandb.lower() in ("0", "false", "no", "none", "off"):
+            raise ValueError(f"wandb={self.wandb} would log to a project of that name; for none, write null")
+        return self
 
 
 class Config(Settings):
@@ -124,6 +144,15 @@ class Config(Settings):
     def element_bytes(self) -> int:
         """Of a weight or an activation outside the FP8 products."""
         return 4 if self.precision == "fp32" else 2
+
+    @property
+    def usual_depth(self) -> int:
+        """For inference: the mean rate, as in the paper, but deep enough for every cue."""
+        return self.depth.fixed or max(round(self.depth.mean), len(self.model.vision.taps), 1)
+
+    def defers_fp8_gradients(self, on_gpu: bool) -> bool:
+        """They keep what recomputation is to spare; uncompiled, they take fp32 copies that no GPU holds."""
+        return self.precision == "fp8" and self.train.recompute == "none" and (self.compile or not on_gpu)
 
     def as_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False)

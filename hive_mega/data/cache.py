@@ -1,6 +1,6 @@
 """A bounded cache of downloaded files, shared by all processes of a node.
 
-Its whole state is the files themselves, named by their content, so a killed process leaves nothing stale.
+Its state is the files, named by their content, and a bound on their size, so a kill leaves nothing stale.
 """
 
 import os
@@ -16,12 +16,13 @@ from hive_mega.errors import UserError
 from hive_mega.files import locked
 
 SUFFIX = ".cached"
+EVICTED_SHARE = 0.01  # Freed at once, so that not every download has to look at every file.
 
 
 class NodeCache:
     def __init__(self, folder: str | None, limit: int) -> None:
         default = Path(tempfile.gettempdir(), f"hive-mega-cache-{os.getuid()}")
-        self._folder = Path(folder).expanduser().absolute() if folder else default
+        self._folder = Path(folder).absolute() if folder else default
         self._limit = limit
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -52,18 +53,28 @@ class NodeCache:
         return self._folder / f"{file.digest}{SUFFIX}"
 
     def _admit(self, download: Path, size: int) -> None:
+        tally = self._folder / "hive-downloads" / "most-bytes-kept"
         with locked(self._folder / "hive-downloads" / "admission.lock"):
-            kept = []
-            for path in self._folder.glob("[0-9a-f]" * 32 + SUFFIX):
-                with suppress(FileNotFoundError):
-                    status = path.stat()
-                    kept.append((status.st_mtime_ns, status.st_size, path))
-            for _, taken, path in sorted(kept, reverse=True):
-                size += taken
-                if size > self._limit:
-                    path.unlink(missing_ok=True)
+            kept = int(tally.read_bytes() or self._limit) if tally.exists() else self._limit
+            if kept + size > self._limit:
+                kept = self._evict_down_to(self._limit * (1 - EVICTED_SHARE) - size)
+            tally.write_text(str(kept + size))
             _mark_used(download)
             download.replace(self._folder / download.name)
+
+    def _evict_down_to(self, room: float) -> int:
+        """Returns the bytes that are left."""
+        files, total, kept = [], 0, 0
+        for path in self._folder.glob("[0-9a-f]" * 32 + SUFFIX):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                files.append((status.st_mtime_ns, status.st_size, path))
+        for _, size, path in sorted(files, reverse=True):
+            if (total := total + size) > room:
+                path.unlink(missing_ok=True)
+            else:
+                kept = total
+        return kept
 
 
 def _mark_used(path: Path) -> bool:

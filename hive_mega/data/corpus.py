@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,14 @@ class Corpus:
             raise IndexError(index)
         number = int(np.searchsorted(self._first_ids, index, side="right")) - 1
         return self._sets[number][int(index - self._first_ids[number])]
+
+    @cached_property
+    def has_images(self) -> bool:
+        return any(dataset.lengths["tiles"].any() for dataset in self._sets)
+
+    @property
+    def is_remote(self) -> bool:
+        return any(dataset.is_remote for dataset in self._sets)
 
     def lengths(self, ids: np.ndarray) -> Lengths:
         ids = np.asarray(ids, np.int64)

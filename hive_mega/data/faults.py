@@ -1,10 +1,14 @@
 """Why a row cannot be used, and the limits past which it is not even tried."""
 
+from dataclasses import dataclass
 from enum import StrEnum
+
+from hive_mega.errors import UserError
 
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_PIXELS = 80_000_000
+MAX_SKIPPED = 0.2
 
 
 class Reason(StrEnum):
@@ -41,3 +45,26 @@ class BadRecord(Exception):
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
+
+
+@dataclass(frozen=True)
+class SkipLimit:
+    """`--max-skipped`. Fewer skips than `fewest` say little about the rest, and pass unless it is given."""
+
+    given: float | None
+    fewest: int
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.share <= 1:
+            raise UserError("--max-skipped must be between 0 and 1")
+
+    @property
+    def share(self) -> float:
+        return MAX_SKIPPED if self.given is None else self.given
+
+    def is_exceeded(self, skipped: int, read: int, *, all_read: bool) -> bool:
+        is_telling = skipped >= self.fewest or (all_read and self.given is not None)
+        return is_telling and skipped > self.share * read
+
+    def refusal(self, diagnosis: str) -> UserError:
+        return UserError(f"{diagnosis}. To go on past {self.share:.0%} of bad rows, raise --max-skipped")

@@ -16,6 +16,7 @@ from hive_mega.data.faults import BadRecord
 from hive_mega.data.layout import MANIFEST, UNFINISHED_SUFFIX
 from hive_mega.data.records import ImageFolder, Record, parse_record
 from hive_mega.errors import UserError
+from hive_mega.paths import expanded
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def find_inputs(
         raise UserError(f"the image folder {images} does not exist")
     plain: dict[Path, InputFile] = {}
     listed: list[InputFile] = []
-    for path in (path for name in names for path in _expand(str(name))):
+    for path in (path for name in names for path in _expand(expanded(name))):
         if not os.access(path, os.R_OK):
             raise UserError(f"cannot read {path}: permission denied, or a broken link")
         if not path.stat().st_size:
@@ -107,7 +108,10 @@ def _expand(name: str) -> list[Path]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(folder, followlinks=True):
+    def refuse(error: OSError) -> None:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}")
+
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         if MANIFEST in files or parent.endswith(UNFINISHED_SUFFIX):
             folders.clear()
             continue

@@ -20,7 +20,7 @@ from tqdm import tqdm
 from hive_mega.data.catalogue import Catalogue
 from hive_mega.data.chat import HEADER_NAMES
 from hive_mega.data.containers import read_rows
-from hive_mega.data.faults import BadRecord
+from hive_mega.data.faults import BadRecord, SkipLimit
 from hive_mega.data.inputs import InputFile, find_inputs
 from hive_mega.data.layout import FORMAT_VERSION, NOTES, REPORT, UNFINISHED_SUFFIX, VALID_FOLDER, digest
 from hive_mega.data.pieces import Piece, PieceMaker, Task, chunks_of
@@ -31,8 +31,10 @@ from hive_mega.data.sample import Encoding
 from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
 from hive_mega.files import locked, write_atomically
+from hive_mega.paths import local_path
 
 TOKENIZER_TRAINING_ROWS = 10_000
+FEWEST_SKIPS_TO_STOP = 50
 SECONDS_BETWEEN_LOG_LINES = 30
 
 
@@ -43,7 +45,7 @@ class Options:
     allow_outside_images: bool = False
     tokenizer: str | Path | None = None
     valid_share: float = 0.0
-    max_skipped: float = 0.2
+    max_skipped: float | None = None
     shard_mib: float = 64
     seed: int = 0
     workers: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
@@ -51,10 +53,9 @@ class Options:
     def __post_init__(self) -> None:
         for possible, rule in (
             (0 <= self.valid_share < 1, "--valid-share must be at least 0 and below 1"),
-            (0 <= self.max_skipped <= 1, "--max-skipped must be between 0 and 1"),
             (0.001 <= self.shard_mib <= 1024, "--shard-mib must be between 0.001 and 1024"),
             (self.seed >= 0, "--seed must not be negative"),
-            (self.workers >= 1, "--workers must be at least 1"),
+            (1 <= self.workers <= 1024, "--workers must be between 1 and 1024"),
         ):
             if not possible:
                 raise UserError(rule)
@@ -64,7 +65,7 @@ def preprocess(
     inputs: Sequence[str | Path], output: str | Path, encoding: Encoding, **options: Any
 ) -> dict[str, Any]:
     """Make the data set `output` and return its report. The keywords are the fields of `Options`."""
-    job = Preprocessing(inputs, Path(output), encoding, Options(**options))
+    job = Preprocessing(inputs, local_path(output), encoding, Options(**options))
     job.encode(Task())
     return job.merge(tasks=1)
 
@@ -74,6 +75,7 @@ class Preprocessing:
 
     def __init__(self, inputs: Sequence[str | Path], output: Path, encoding: Encoding, options: Options):
         self.output, self.encoding, self.options = output.resolve(), encoding, options
+        self._limit = SkipLimit(options.max_skipped, FEWEST_SKIPS_TO_STOP)
         if self.output.exists() and (not self.output.is_dir() or any(self.output.iterdir())):
             raise UserError(f"{output} already exists and is never overwritten; choose another --output")
         self.files = find_inputs(inputs, options.images, options.allow_outside_images, options.exclude)
@@ -92,13 +94,12 @@ class Preprocessing:
                 tally.add(piece)
                 names.append(piece.name)
                 progress.update(piece.read)
-                if tally.skips_exceed(self.options.max_skipped):
-                    pieces.close()
-                    self._forget_skips(task)
-                    raise UserError(
-                        f"{tally.diagnosis()}. To go on past {self.options.max_skipped:.0%} of bad rows, "
-                        "raise --max-skipped"
-                    )
+                if self._limit.is_exceeded(tally.skipped.total(), tally.read, all_read=False):
+                    break
+            pieces.close()
+            if self._limit.is_exceeded(tally.skipped.total(), tally.read, all_read=True):
+                self._forget_skips(task)
+                raise self._limit.refusal(tally.diagnosis())
             write_atomically(self.work / task.name, json.dumps(names))
         return tally
 

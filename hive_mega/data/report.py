@@ -9,9 +9,6 @@ import numpy as np
 from hive_mega.data.faults import LIKELY_CAUSES, Reason
 from hive_mega.data.pieces import Note, Piece
 
-# Fewer skips than this say little about the rest of the input.
-FEWEST_SKIPS_TO_STOP = 50
-
 
 @dataclass
 class Tally:
@@ -32,9 +29,6 @@ class Tally:
                 self.examples.setdefault(note.reason, note)
             else:
                 self.cut += 1
-
-    def skips_exceed(self, share: float) -> bool:
-        return self.skipped.total() >= FEWEST_SKIPS_TO_STOP and self.skipped.total() > share * self.read
 
     def diagnosis(self) -> str:
         if not self.skipped:

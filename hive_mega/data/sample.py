@@ -21,6 +21,7 @@ from hive_mega.data.records import (
 from hive_mega.data.tiling import Grid, choose_grid, cut_tiles
 from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
+from hive_mega.paths import expanded
 
 
 @dataclass
@@ -81,23 +82,32 @@ def encode_record(
     return StoredSample(template.encode(record.messages, image_tokens, prompt=prompt), images, grids)
 
 
-def encode_prompt(
+def stored_prompt(
     messages: Sequence[tuple[str, str]],
     images: Sequence[str | Path | bytes],
     tokenizer: Tokenizer,
     encoding: Encoding,
-) -> Sample:
-    """The model's input for answering `messages`. Images without a placeholder are put first."""
+) -> StoredSample:
+    """For answering `messages`, checked but not yet tiled. Images without a placeholder are put first."""
     try:
         turns = [make_message(role, text) for role, text in messages]
         if not turns:
             raise BadRecord(Reason.NO_CONVERSATION)
         turns = put_placeholders_first(turns, len(images) - count_placeholders(turns))
-        sources = [image if isinstance(image, bytes) else Path(image) for image in images]
+        sources = [image if isinstance(image, bytes) else Path(expanded(image)) for image in images]
         record = Record(place_images(turns, len(images)), sources)
         stored = encode_record(record, ChatTemplate(tokenizer), encoding, prompt=True)
     except BadRecord as fault:
         raise UserError(str(fault)) from None
     if len(stored.tokens.ids) > encoding.max_tokens:
         raise UserError(f"the prompt has {len(stored.tokens.ids)} tokens; the limit is {encoding.max_tokens}")
-    return stored.with_tiles(encoding.tile_size)
+    return stored
+
+
+def encode_prompt(
+    messages: Sequence[tuple[str, str]],
+    images: Sequence[str | Path | bytes],
+    tokenizer: Tokenizer,
+    encoding: Encoding,
+) -> Sample:
+    return stored_prompt(messages, images, tokenizer, encoding).with_tiles(encoding.tile_size)

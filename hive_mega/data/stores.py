@@ -12,6 +12,7 @@ from hive_mega.config import DataConfig
 from hive_mega.data.cache import NodeCache
 from hive_mega.data.layout import MANIFEST, UNFINISHED_SUFFIX, FileEntry, digest
 from hive_mega.errors import UserError
+from hive_mega.paths import expanded
 
 Result = TypeVar("Result")
 
@@ -29,7 +30,7 @@ class Damaged(Exception):
 
 class FolderStore:
     def __init__(self, location: str) -> None:
-        self._folder = Path(location).expanduser().absolute()
+        self._folder = Path(expanded(location)).absolute()
 
     def manifest(self) -> bytes:
         if (self._folder / MANIFEST).is_file():

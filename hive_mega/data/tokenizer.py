@@ -16,6 +16,7 @@ import sentencepiece
 import tokenizers
 
 from hive_mega.errors import UserError
+from hive_mega.paths import expanded
 
 
 class SpecialIds(NamedTuple):
@@ -48,13 +49,17 @@ class Tokenizer(ABC):
         if size == HUGINN_VOCAB_SIZE and self.special[:5] == HUGINN_IDS[:5]:
             self.special = HUGINN_IDS
         self.vocab_size = max(size, max(self.special) + 1)
-        self.stop_ids = (self.special.begin_text, self.special.end_text, self.special.end_turn)
+        self.stop_ids: tuple[int, ...] = (
+            self.special.begin_text,
+            self.special.end_text,
+            self.special.end_turn,
+        )
         self._own_size = size
 
     @staticmethod
     def load(source: str | Path) -> "Tokenizer":
         """Open a tokenizer file, a folder that holds one, or a hub name."""
-        path = Path(source)
+        path = Path(expanded(source))
         if path.is_dir():
             file = _file_in(path)
             if file is None:

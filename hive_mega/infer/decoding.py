@@ -4,14 +4,15 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
-from hive_mega.config import Settings
+from hive_mega.config import Depth, ModelConfig, Settings
 from hive_mega.errors import UserError
 
 EXIT_THRESHOLD = 0.03  # Huginn's.
+STEADY_FACTOR = 4  # The steady state is the one at this many times the depth.
 
 
 class Decoding(Settings):
-    depth: PositiveInt = Field(32, description="iterations of the core; with early exit, the most")
+    depth: Depth | None = Field(None, description="iterations of the core; with early exit, the most")
     exit_threshold: PositiveFloat | None = Field(None, description="leave once norm_diff is below this")
     max_new_tokens: PositiveInt = Field(256, description="longest answer")
     temperature: NonNegativeFloat = Field(0.0, description="0 picks the likeliest token")
@@ -22,6 +23,8 @@ class Decoding(Settings):
 
     @classmethod
     def checked(cls, **settings: Any) -> Self:
+        if "temperature" not in settings and (settings.get("top_k") or settings.get("top_p", 1) != 1):
+            raise UserError("top_k and top_p have no effect on greedy decoding; give a temperature too")
         try:
             return cls(**settings)
         except ValidationError as error:
@@ -30,3 +33,6 @@ class Decoding(Settings):
 
     def changed(self, **settings: Any) -> Self:
         return self.checked(**self.model_dump() | settings)
+
+    def depth_for(self, model: ModelConfig) -> int:
+        return self.depth or model.depth

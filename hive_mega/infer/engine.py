@@ -64,31 +64,34 @@ class Engine:
         prompts: Sequence[Sample],
         decoding: Decoding,
         stop_ids: Collection[int] = (),
-        is_complete: Callable[[list[int]], bool] | None = None,
+        is_complete: Callable[[int, list[int]], bool] | None = None,
+        indices: Sequence[int] = (),
     ) -> Iterator[tuple[int, Continuation]]:
-        """A prompt's index and its continuation, each time that grows by a token."""
+        """A prompt's place in `prompts` and its continuation, each time that grows by a token.
+
+        `indices` are the prompts' in the user's call, if that is a longer one. They key the sampling.
+        """
+        indices, most_depth = indices or range(len(prompts)), decoding.depth_for(self.model.config)
         room = [min(decoding.max_new_tokens - 1, self.backbone.context - len(p.input_ids)) for p in prompts]
         for members in self._plan(prompts, room, decoding):
             batch = self._batch([prompts[i] for i in members], decoding, [room[i] for i in members])
             growing = {sequence: Continuation() for sequence in range(len(members))}
-            hidden, depths = batch.prefill(decoding.depth, decoding.exit_threshold)
+            hidden, depths = batch.prefill(most_depth, decoding.exit_threshold)
             hidden = hidden[np.cumsum(batch.lengths) - 1]
-            chances = np.random.default_rng(decoding.seed)
             while growing:
-                tokens = pick_tokens(
-                    self.model.vocabulary.logits(hidden), chances.random(), decoding
-                ).tolist()
+                places = [(indices[members[sequence]], batch.lengths[sequence]) for sequence in growing]
+                tokens = pick_tokens(self.model.vocabulary.logits(hidden), places, decoding).tolist()
                 for (sequence, grown), token, depth in zip(growing.items(), tokens, depths, strict=True):
                     grown.tokens.append(token)
                     grown.depths.append(depth)
-                    if token in stop_ids or (is_complete and is_complete(grown.tokens)):
+                    if token in stop_ids or (is_complete and is_complete(members[sequence], grown.tokens)):
                         grown.ended_by = "stop"
                     elif len(grown.tokens) > room[members[sequence]]:
                         grown.ended_by = "length"
                     yield members[sequence], grown
                 if growing := {sequence: grown for sequence, grown in growing.items() if not grown.ended_by}:
                     newest = {sequence: grown.tokens[-1] for sequence, grown in growing.items()}
-                    hidden, depths = batch.advance(newest, decoding.depth, decoding.exit_threshold)
+                    hidden, depths = batch.advance(newest, most_depth, decoding.exit_threshold)
             del batch  # Two caches do not fit.
 
     @torch.no_grad()
@@ -97,7 +100,7 @@ class Engine:
         found = {}
         for members in self._plan(samples, [0] * len(samples), decoding):
             batch = self._batch([samples[i] for i in members], decoding)
-            hidden, depths = batch.prefill(decoding.depth, decoding.exit_threshold)
+            hidden, depths = batch.prefill(decoding.depth_for(self.model.config), decoding.exit_threshold)
             for index, rows, depth in zip(members, hidden.split(batch.lengths), depths, strict=True):
                 places = np.flatnonzero(samples[index].supervised)
                 targets = torch.as_tensor(samples[index].input_ids[places], device=self.device).long()
@@ -111,12 +114,19 @@ class Engine:
         self._plan([prompt], [0], decoding)
         states: deque[Tensor] = deque(maxlen=last)
         self._batch([prompt], decoding).prefill(
-            decoding.depth, watch=lambda state: states.append(state.to("cpu", torch.float32, copy=True))
+            decoding.depth_for(self.model.config),
+            watch=lambda state: states.append(state.to("cpu", torch.float32, copy=True)),
         )
         return torch.stack([*states])
 
     def _batch(self, prompts: Sequence[Sample], decoding: Decoding, room: Sequence[int] = ()) -> Batch:
-        return Batch(self.model, prompts, self.initial_states(decoding.seed), decoding.depth, room)
+        return Batch(
+            self.model,
+            prompts,
+            self.initial_states(decoding.seed),
+            decoding.depth_for(self.model.config),
+            room,
+        )
 
     def _plan(self, prompts: Sequence[Sample], room: Sequence[int], decoding: Decoding) -> list[list[int]]:
         if decoding.exit_threshold:
@@ -127,8 +137,9 @@ class Engine:
         if max(lengths) > self.backbone.context:
             raise UserError(f"the prompt has {max(lengths)} tokens; the limit is {self.backbone.context}")
         # Beside a prompt that grows, one that cannot is cached too.
+        depth, any_grows = decoding.depth_for(self.model.config), any(room)
         needs = [
-            memory_needed(self.backbone, dtype, decoding.depth, length, max(more, any(room)))
+            memory_needed(self.backbone, dtype, depth, length, max(more, any_grows))
             for length, more in zip(lengths, room, strict=True)
         ]
         memory = self.memory or spare_memory(self.device)

@@ -1,29 +1,30 @@
 """Exact-match accuracy of generated answers."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from more_itertools import chunked
 from tqdm import tqdm
 
-from hive_mega.data.sample import Sample
+from hive_mega.data.faults import SkipLimit
+from hive_mega.data.images import read_image
+from hive_mega.data.sample import Sample, stored_prompt
 from hive_mega.errors import UserError
 from hive_mega.infer.batching import WINDOW
 from hive_mega.infer.decoding import Decoding
 from hive_mega.infer.generator import Answer, Generator
-from hive_mega.infer.questions import Question, Skipped
+from hive_mega.infer.prompts import check_sight
+from hive_mega.infer.questions import Question, Skipped, shuffle_images
 from hive_mega.infer.ranks import gather_all, join_ranks
 from hive_mega.infer.results import Result, make_result
 
 log = logging.getLogger(__name__)
 
 SPARE_TOKENS = 4  # For a right answer that is spelled in other tokens, and the token that ends it.
+FEWEST_SKIPS_TO_STOP = 5
 
-
-class _Answered(NamedTuple):
-    number: int  # The question's.
-    answers: list[Answer]  # One for each decoding of the sweep.
+Item = TypeVar("Item")
 
 
 def is_match(answer: str, expected: str) -> bool:
@@ -33,35 +34,37 @@ def is_match(answer: str, expected: str) -> bool:
 
 
 class ExactMatch:
-    """`unread` are the rows of the input that gave no question."""
+    """`unread` are the rows of the input that gave no question. A `blind_seed` shuffles the images."""
 
-    def __init__(self, name: str, questions: Sequence[Question], unread: Sequence[Skipped] = ()) -> None:
-        self.name, self.questions, self.unread = name, questions, unread
-        if not questions:
-            raise _nothing_to_ask(unread)
+    def __init__(
+        self,
+        name: str,
+        questions: Sequence[Question],
+        unread: Sequence[Skipped] = (),
+        max_skipped: float | None = None,
+        blind_seed: int | None = None,
+    ) -> None:
+        self.name, self.questions, self.unread, self.blind_seed = name, questions, unread, blind_seed
+        self._limit = SkipLimit(max_skipped, FEWEST_SKIPS_TO_STOP)
+        self._check_skips(len(questions), unread)
 
     def evaluate(self, generator: Generator, sweep: Sequence[Decoding]) -> Iterator[Result]:
         """Under a launcher every rank calls this, and answers its share."""
-        # An answer that runs past the longest right one is wrong already.
-        longest = SPARE_TOKENS + max(
-            len(generator.tokenizer.encode(each.expected)) for each in self.questions
-        )
-        answered, unusable = self._answer_share(
-            generator, [each.changed(max_new_tokens=longest) for each in sweep]
-        )
-        answered, skipped = gather_all(answered), [*self.unread, *gather_all(unusable)]
-        if not answered:
-            raise _nothing_to_ask(skipped)
+        questions, skipped = self._sift(generator)
         if skipped:
-            total = len(skipped) + len(answered)
-            log.warning("skipped %d of %d, the first at %s: %s", len(skipped), total, *skipped[0])
-        for column, decoding in enumerate(sweep):
-            pairs = [(self.questions[number], answers[column]) for number, answers in answered]
+            total = len(skipped) + len(questions)
+            log.info("skipped %d of %d, the first at %s: %s", len(skipped), total, *skipped[0])
+        shown = questions if self.blind_seed is None else shuffle_images(questions, self.blind_seed)
+        # An answer that runs past the longest right one is wrong already.
+        longest = SPARE_TOKENS + max(len(generator.tokenizer.encode(each.expected)) for each in questions)
+        share = _own_share(list(zip(questions, shown, strict=True)))
+        rows = gather_all(_answer(generator, share, [each.changed(max_new_tokens=longest) for each in sweep]))
+        for decoding, answers in zip(sweep, zip(*rows, strict=True), strict=True):
+            pairs = list(zip(questions, answers, strict=True))
             correct = sum(is_match(answer.text, question.expected) for question, answer in pairs)
-            depths = [answer.depths for _, answer in pairs]
+            depths = [answer.depths for answer in answers]
             yield make_result(self.name, "exact_match", correct / len(pairs), decoding, depths) | {
                 "correct": correct,
-                "questions": len(pairs),
                 "skipped": [row._asdict() for row in skipped],
                 "answers": [
                     {"place": question.place, "expected": question.expected, "given": answer.text}
@@ -70,38 +73,58 @@ class ExactMatch:
             }
 
     def first_prompt(self, generator: Generator) -> Sample:
-        skipped: list[Skipped] = []
-        for _, prompt in self._encode(range(len(self.questions)), generator, skipped):
-            return prompt
-        raise _nothing_to_ask(skipped)
+        first = self._sift(generator)[0][0]
+        return generator.encode(first.messages, first.images)
 
-    def _encode(
-        self, numbers: Iterable[int], generator: Generator, skipped: list[Skipped]
-    ) -> Iterator[tuple[int, Sample]]:
-        """The questions that cannot be asked are added to `skipped`."""
-        for number in numbers:
-            question = self.questions[number]
-            try:
-                yield number, generator.encode(question.messages, question.images)
-            except UserError as error:
-                skipped.append(Skipped(question.place, str(error)))
+    def _sift(self, generator: Generator) -> tuple[list[Question], list[Skipped]]:
+        """Before any is asked, and by their own images, so that the blind control asks the same ones."""
+        faults = gather_all([_fault(generator, each) for each in _own_share(self.questions)])
+        pairs = list(zip(self.questions, faults, strict=True))
+        usable = [question for question, fault in pairs if not fault]
+        skipped = [*self.unread, *(Skipped(question.place, fault) for question, fault in pairs if fault)]
+        self._check_skips(len(usable), skipped)
+        return usable, skipped
 
-    def _answer_share(
-        self, generator: Generator, sweep: Sequence[Decoding]
-    ) -> tuple[list[_Answered], list[Skipped]]:
-        (rank, ranks), questions = join_ranks(), self.questions
-        # One stretch for each rank keeps the questions about an image together.
-        share = range(rank * len(questions) // ranks, (rank + 1) * len(questions) // ranks)
-        answered: list[_Answered] = []
-        skipped: list[Skipped] = []
-        with tqdm(total=len(share), unit="question", leave=False, disable=True if rank else None) as progress:
-            for window in chunked(share, WINDOW):
-                prompts = dict(self._encode(window, generator, skipped))
-                columns = [list(generator.answer_all(prompts.values(), decoding)) for decoding in sweep]
-                answered += (_Answered(number, row) for number, *row in zip(prompts, *columns, strict=True))
-                progress.update(len(window))
-        return answered, skipped
+    def _check_skips(self, usable: int, skipped: Sequence[Skipped]) -> None:
+        example = " ({}: {})".format(*skipped[0]) if skipped else ""
+        if not usable:
+            raise UserError(f"no question can be asked{example}")
+        if self._limit.is_exceeded(len(skipped), total := usable + len(skipped), all_read=True):
+            raise self._limit.refusal(f"{len(skipped)} of {total} questions cannot be asked{example}")
 
 
-def _nothing_to_ask(skipped: Sequence[Skipped]) -> UserError:
-    return UserError("no question can be asked" + (": {}: {}".format(*skipped[0]) if skipped else ""))
+def _own_share(items: Sequence[Item]) -> Sequence[Item]:
+    """One stretch for each rank keeps the questions about an image together."""
+    rank, ranks = join_ranks()
+    return items[rank * len(items) // ranks : (rank + 1) * len(items) // ranks]
+
+
+def _fault(generator: Generator, question: Question) -> str | None:
+    try:
+        check_sight(question.images, generator.encoding)
+        stored_prompt(question.messages, question.images, generator.tokenizer, generator.encoding)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def _prompt(generator: Generator, question: Question, shown: Question) -> Sample:
+    """With the images of `shown`, in the grids of its own, so that it keeps its length."""
+    stored = stored_prompt(question.messages, question.images, generator.tokenizer, generator.encoding)
+    if shown is not question:
+        stored = stored._replace(images=[read_image(image) for image in shown.images])
+    return stored.with_tiles(generator.encoding.tile_size)
+
+
+def _answer(
+    generator: Generator, share: Sequence[tuple[Question, Question]], sweep: Sequence[Decoding]
+) -> list[tuple[Answer, ...]]:
+    """For each question, an answer for each decoding."""
+    rows: list[tuple[Answer, ...]] = []
+    hidden = True if join_ranks()[0] else None
+    with tqdm(total=len(share), unit="question", leave=False, disable=hidden) as progress:
+        for window in chunked(share, WINDOW):
+            prompts = [_prompt(generator, *pair) for pair in window]
+            rows += zip(*(list(generator.answer_all(prompts, decoding)) for decoding in sweep), strict=True)
+            progress.update(len(window))
+    return rows

@@ -25,7 +25,7 @@ from hive_mega.model.pretrained import (
     EXPORT_VERSION,
     IMAGE_SETTINGS,
     Pretrained,
-    open_pretrained,
+    open_for_inference,
 )
 from hive_mega.model.weights import WHOLE, Weights, check_weights
 
@@ -49,7 +49,7 @@ def export_model(
     """`output` appears whole or not at all, and never in place of anything."""
     if output.exists() or output.is_symlink():
         raise UserError(f"{output} exists already; choose another --output")
-    pretrained = open_pretrained(source)
+    pretrained = open_for_inference(source)
     check_weights(pretrained.weights, HiveModel.on_meta(pretrained.config))
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ def _write_export(
 ) -> None:
     config = pretrained.config
     if backbone_only:
-        settings = huginn.huginn_settings(config.backbone)
+        settings = huginn.huginn_settings(config.backbone) | {huginn.DEPTH: config.depth}
         weights = huginn.huginn_weights(pretrained.weights, config.backbone)
     else:
         settings = {
@@ -142,6 +142,7 @@ def _model_card(pretrained: Pretrained, weights: Weights, backbone_only: bool) -
     vision = config.vision
     return template.read_text(encoding="utf-8").format(
         backbone=config.backbone,
+        depth=config.depth,
         parameters=sum(
             math.prod(each.shape) for name, each in weights.items() if name != huginn.ROTARY_TABLE
         ),

@@ -39,9 +39,8 @@ def accuracy(studies: Studies) -> Figure:
         for index, (label, study) in enumerate(studies.items()):
             fixed, adaptive = _split(study, task)
             depths = [result["depth"] for result in fixed]
-            axes.plot(
-                depths, [100 * result["accuracy"] for result in fixed], f"C{index}o-", label=plain(label)
-            )
+            legend = plain(label) + (f" ({len(adaptive['skipped'])} skipped)" if adaptive["skipped"] else "")
+            axes.plot(depths, [100 * result["accuracy"] for result in fixed], f"C{index}o-", label=legend)
             point = adaptive["mean_exit_depth"], 100 * adaptive["accuracy"]
             axes.plot(*point, f"C{index}*", markersize=14, markeredgecolor="white", label="with early exit")
         if task in BENCHMARKS:

@@ -1,7 +1,8 @@
 """Questions and images in, text out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from more_itertools import chunked
 
-from hive_mega.config import Precision
+from hive_mega.config import MAX_TILES, Precision
 from hive_mega.data.sample import Sample
 from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
@@ -18,7 +19,8 @@ from hive_mega.infer.decoding import Decoding
 from hive_mega.infer.engine import Continuation, Engine
 from hive_mega.infer.loading import load_model
 from hive_mega.infer.prompts import Conversation, Images, encode_conversation, prompt_encoding
-from hive_mega.model.pretrained import open_pretrained
+from hive_mega.infer.text import GrowingText
+from hive_mega.model.pretrained import open_for_inference
 
 
 @dataclass
@@ -45,7 +47,13 @@ class Generator:
         batch_size: int | None = None,
     ) -> Self:
         """Open a run, a checkpoint, an export or a Huginn model: in bf16 on a GPU if there is one."""
-        pretrained = open_pretrained(source)
+        if max_tiles is not None and not 1 <= max_tiles <= MAX_TILES:
+            raise UserError(f"max_tiles={max_tiles}: it must be from 1 to {MAX_TILES}")
+        if batch_size is not None and batch_size < 1:
+            raise UserError(f"batch_size={batch_size}: it must be at least 1")
+        pretrained = open_for_inference(source)
+        if max_tiles and not pretrained.config.vision:
+            raise UserError(f"{source} has no vision encoder, so max_tiles would have no effect")
         tokenizer = Tokenizer.load(pretrained.folder)
         if tokenizer.vocab_size > (rows := pretrained.config.backbone.vocab_rows):
             raise UserError(
@@ -78,25 +86,31 @@ class Generator:
 
     def drafts(self, prompt: Sample, decoding: Decoding) -> Iterator[Answer]:
         """The answer after each token. Its text only ever grows."""
-        for _, grown in self._continue([prompt], decoding):
-            yield self._as_answer(grown, decoding)
+        text = GrowingText(self.tokenizer, decoding.stop)
+        for _, grown in self.engine.continue_all(
+            [prompt], decoding, self.tokenizer.stop_ids, lambda _, tokens: text.reaches_stop(tokens)
+        ):
+            yield _as_answer(grown, text)
 
-    def answer_all(self, prompts: Iterable[Sample], decoding: Decoding) -> Iterator[Answer]:
-        """In batches, yet in order, and each as if it were alone."""
-        for window in chunked(prompts, WINDOW):
-            grown = dict(self._continue(window, decoding))
-            yield from (self._as_answer(grown[index], decoding) for index in range(len(window)))
+    def answer_all(
+        self, prompts: Iterable[Sample], decoding: Decoding, indices: Iterable[int] | None = None
+    ) -> Iterator[Answer]:
+        """In batches, yet in order. Each prompt samples by its index, which counts from 0 unless given."""
+        for window in chunked(zip(prompts, count() if indices is None else indices, strict=False), WINDOW):
+            yield from self._answer_window([prompt for prompt, _ in window], [i for _, i in window], decoding)
 
-    def _continue(self, prompts: Sequence[Sample], decoding: Decoding) -> Iterator[tuple[int, Continuation]]:
-        def has_stop(tokens: list[int]) -> bool:
-            return any(stop in self.tokenizer.decode(tokens) for stop in decoding.stop if stop)
+    def _answer_window(self, prompts: list[Sample], indices: list[int], decoding: Decoding) -> list[Answer]:
+        texts = [GrowingText(self.tokenizer, decoding.stop) for _ in prompts]
 
-        return self.engine.continue_all(prompts, decoding, self.tokenizer.stop_ids, has_stop)
+        def reaches_stop(place: int, tokens: list[int]) -> bool:
+            return bool(decoding.stop) and texts[place].reaches_stop(tokens)
 
-    def _as_answer(self, grown: Continuation, decoding: Decoding) -> Answer:
-        text = self.tokenizer.decode(grown.tokens)
-        text = text[: min((text.find(stop) for stop in decoding.stop if stop and stop in text), default=None)]
-        if not grown.ended_by:  # The next token may complete a character, or a stop text.
-            text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-            text = text[: max(0, len(text) - max(map(len, decoding.stop), default=0))]
-        return Answer([*grown.tokens], [*grown.depths], grown.ended_by, text)
+        grown = dict(
+            self.engine.continue_all(prompts, decoding, self.tokenizer.stop_ids, reaches_stop, indices)
+        )
+        return [_as_answer(grown[place], text) for place, text in enumerate(texts)]
+
+
+def _as_answer(grown: Continuation, text: GrowingText) -> Answer:
+    shown = text.whole(grown.tokens) if grown.ended_by else text.certain()
+    return Answer([*grown.tokens], [*grown.depths], grown.ended_by, shown)

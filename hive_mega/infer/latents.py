@@ -9,23 +9,21 @@ from torch import Tensor
 from hive_mega.data.sample import Sample
 from hive_mega.data.tokenizer import SpecialIds, Tokenizer
 from hive_mega.infer.batch import norm_diff
-from hive_mega.infer.decoding import Decoding
+from hive_mega.infer.decoding import STEADY_FACTOR, Decoding
 from hive_mega.infer.generator import Generator
 
-STEADY_FACTOR = 4  # The steady state is the one at this many times the depth.
 IMAGE = "<image>"
 
 
 def study_latents(generator: Generator, prompt: Sample, decoding: Decoding) -> dict[str, Any]:
     """`distance` and `norm_diff` are by token and iteration, from 1; `paths` start at s_0."""
     states = generator.engine.trajectory(prompt, decoding)
-    steady = generator.engine.trajectory(
-        prompt, decoding.changed(depth=STEADY_FACTOR * decoding.depth), last=1
-    )[0]
+    steady_depth = STEADY_FACTOR * (len(states) - 1)
+    steady = generator.engine.trajectory(prompt, decoding.changed(depth=steady_depth), last=1)[0]
     tokens = [_spell(int(token), generator.tokenizer) for token in prompt.input_ids]
     return {
         "tokens": tokens,
-        "steady_depth": STEADY_FACTOR * decoding.depth,
+        "steady_depth": steady_depth,
         "distance": norm_diff(steady, states[1:]).T.tolist(),
         "norm_diff": norm_diff(states[1:], states[:-1]).T.tolist(),
         "paths": [

@@ -22,11 +22,15 @@ def prompt_encoding(config: ModelConfig, max_tiles: int) -> Encoding:
     return Encoding(tile_size, tokens, max_tiles, config.backbone.context)
 
 
+def check_sight(images: Images, encoding: Encoding) -> None:
+    if images and not encoding.tokens_per_tile:
+        raise UserError("this model has no vision encoder, so it takes no images")
+
+
 def encode_conversation(
     conversation: Conversation, images: Images, tokenizer: Tokenizer, encoding: Encoding
 ) -> Sample:
-    if images and not encoding.tokens_per_tile:
-        raise UserError("this model has no vision encoder, so it takes no images")
+    check_sight(images, encoding)
     turns = [(USER, conversation)] if isinstance(conversation, str) else conversation
     files = [_as_file(image) if isinstance(image, Image.Image) else image for image in images]
     return encode_prompt(turns, files, tokenizer, encoding)

@@ -10,8 +10,10 @@ from hive_mega.infer.paper import BENCHMARKS
 
 Result = dict[str, Any]
 
-_LINE = "{:<26} {:<18} {:>6} {:>7} {:>7} {:>11} {:>7}"
-HEADING = _LINE.format("task", "metric", "depth", "score", "paper", "exit depth", "paper")
+_LINE = "{:<26} {:<18} {:>6} {:>7} {:>7} {:>11} {:>7} {:>10} {:>8}"
+HEADING = _LINE.format(
+    "task", "metric", "depth", "score", "paper", "exit depth", "paper", "questions", "skipped"
+)
 
 
 def make_result(
@@ -19,6 +21,7 @@ def make_result(
 ) -> Result:
     """`depths` has the iterations behind each token of each answer. The exit depth is the first token's."""
     first, paper = [tokens[0] for tokens in depths], BENCHMARKS.get(task)
+    assert decoding.depth, "a sweep names its depths"
     is_adaptive = decoding.exit_threshold is not None
     points = paper.points_by_depth.get(decoding.depth) if paper and not is_adaptive else None
     return {
@@ -27,6 +30,8 @@ def make_result(
         "depth": decoding.depth,
         "exit_threshold": decoding.exit_threshold,
         "accuracy": score,
+        "questions": len(depths),
+        "skipped": [],
         "mean_exit_depth": fmean(first),
         "mean_exit_depth_all_tokens": fmean(depth for tokens in depths for depth in tokens),
         "exit_depths": dict(sorted(Counter(first).items())),
@@ -51,4 +56,6 @@ def table_line(result: Result) -> str:
         score(result["paper_accuracy"]),
         f"{result['mean_exit_depth']:.1f}",
         result["paper_exit_depth"] or "",
-    ).rstrip()
+        result["questions"],
+        len(result["skipped"]),
+    )

@@ -44,7 +44,7 @@ class Fp8Products(Products):
 
     is_fp8 = True
 
-    def __init__(self, compiled: bool, defers: bool = True) -> None:
+    def __init__(self, compiled: bool, defers: bool) -> None:
         self.defers = defers
         self.quantize_weight = torch.compile(quantize_rows, dynamic=False) if compiled else quantize_rows
 

@@ -9,7 +9,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,14 +24,15 @@ from zarr.codecs import Crc32cCodec
 from zarr.storage import LocalStore, StorePath
 
 from hive_mega.config import ModelConfig, Settings
-from hive_mega.errors import UserError
+from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.files import sync
 from hive_mega.model.weights import WHOLE, LazyTensor, Weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no depth in its record.
 KINDS = ("weights", "exp_avg", "exp_avg_sq")
 CHUNK_ELEMENTS = 2**20
 MANIFEST = "manifest.json"
+FINISHED = "finished"  # In a run's folder. It holds the last step, and job scripts look for it.
 
 
 class DamagedCheckpoint(UserError):
@@ -54,9 +56,28 @@ def checkpoint_folder(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:08d}"
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def list_checkpoints(run: Path) -> list[Path]:
-    """A run's finished checkpoints, oldest first."""
-    return sorted(path for path in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name))
+    """A run's finished checkpoints, oldest first. A folder that cannot be read is never taken for empty."""
+    folder = run / "checkpoints"
+    if not (folder.exists() or folder.is_symlink()):
+        return []
+    with file_errors_explained():
+        return sorted(
+            (path for path in folder.iterdir() if re.fullmatch(r"step-\d+", path.name)), key=step_of
+        )
+
+
+def finished_steps(run: Path) -> int:
+    """0 if the run has not finished."""
+    if not (mark := run / FINISHED).exists():
+        return 0
+    if not (steps := mark.read_bytes().strip()).isdigit():
+        raise UserError(f"{mark} should hold the run's last step; remove it, and run the training again")
+    return int(steps)
 
 
 def find_checkpoint(folder: Path) -> Path | None:
@@ -93,20 +114,25 @@ class Checkpoint:
     def _read(self, path: str, rows: slice) -> Tensor:
         location = StorePath(LocalStore(self.folder, read_only=True), path)
         array = zarr.Array.from_dict(location, _array_metadata(self._shapes[path]))
-        try:
+        with self._reading(path):
             _chunk_file(self.folder, path, array.ndim).stat()  # zarr would read a missing file as zeros.
             return torch.from_numpy(np.asarray(array[rows]))
-        except (OSError, ValueError) as error:
-            raise DamagedCheckpoint(self.folder, f"{path} cannot be read: {error}") from None
 
     def _verify_files(self) -> None:
-        try:
+        with self._reading("a file"):
             manifest = json.loads((self.folder / MANIFEST).read_bytes())
             changed = [name for name, seal in manifest.items() if _seal(self.folder, name) != seal]
-        except (OSError, ValueError) as error:
-            raise DamagedCheckpoint(self.folder, str(error)) from None
         if changed:
             raise DamagedCheckpoint(self.folder, f"{changed[0]} is not as it was written")
+
+    @contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError as error:  # That is no reason to go back to an earlier one.
+            raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
+        except (OSError, ValueError) as error:
+            raise DamagedCheckpoint(self.folder, f"{what} cannot be read: {error}") from None
 
 
 def write_array(folder: Path, path: str, values: np.ndarray) -> None:

@@ -7,9 +7,10 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from hive_mega.config import ModelConfig, cue_taps
+from hive_mega.config import MAX_DEPTH, ModelConfig, cue_taps
+from hive_mega.errors import UserError
 from hive_mega.model.blocks import Block, Blocks, Context, DenseContext, rotation_at
-from hive_mega.model.pretrained import open_pretrained
+from hive_mega.model.pretrained import open_for_inference
 from hive_mega.model.vision import VisionTower
 from hive_mega.model.vocabulary import Vocabulary
 from hive_mega.model.weights import WHOLE, Weights, check_weights, truncated_normal
@@ -43,7 +44,7 @@ class HiveModel(nn.Module):
         cls, source: str | Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
     ) -> Self:
         """Open a run, a checkpoint, an export, or a Huginn folder or hub name."""
-        pretrained = open_pretrained(source)
+        pretrained = open_for_inference(source)
         return cls.from_weights(pretrained.config, pretrained.weights, dtype, device)
 
     @classmethod
@@ -69,7 +70,7 @@ class HiveModel(nn.Module):
     def forward(
         self,
         input_ids: Tensor,
-        depth: int = 32,
+        depth: int | None = None,
         initial_state: Tensor | None = None,
         tiles: Tensor | None = None,
         grad_window: int = 8,
@@ -81,6 +82,9 @@ class HiveModel(nn.Module):
         The last two index the flattened tokens. `image_rows` spares a GPU the search for the image tokens,
         and `scored_rows` limits the logits to those tokens.
         """
+        depth = self.config.depth if depth is None else depth
+        if not 1 <= depth <= MAX_DEPTH:
+            raise UserError(f"depth={depth}: it must be from 1 to {MAX_DEPTH}")
         positions = torch.arange(input_ids.shape[1], device=input_ids.device)
         context = DenseContext(rotation_at(positions, self.config.backbone))
         visual_tokens, cues = None, []

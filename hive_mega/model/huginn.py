@@ -23,6 +23,7 @@ SETTINGS = {
     "rope_base": "rope_base",
     "norm_eps": "norm_eps",
 }
+DEPTH = "mean_recurrence"
 PREFIXES = {
     "vocabulary.": "transformer.wte.",
     "prelude.": "transformer.prelude.",

@@ -1,27 +1,33 @@
 """Opens whatever a user names as a model. Only JSON, safetensors and zarr are read; no code is run."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from pydantic import ValidationError
 
-from hive_mega.config import ModelConfig
+from hive_mega.config import PAPER_DEPTH, ModelConfig
 from hive_mega.console import BarIfSlow
-from hive_mega.errors import UserError
+from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.model import huginn
-from hive_mega.model.checkpoint import Checkpoint, find_checkpoint
+from hive_mega.model.checkpoint import Checkpoint, find_checkpoint, finished_steps
 from hive_mega.model.weights import Weights, open_safetensors
+from hive_mega.paths import expanded
+
+log = logging.getLogger(__name__)
 
 EXPORT_TYPE = "hive"
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2  # Version 1 has no depth in its settings.
 EXPORT_PREFIX = "model."
 IMAGE_SETTINGS = "preprocessor_config.json"
 HUB_FILES = ["*.json", "*.safetensors", "tokenizer.model"]
+TELLING_WEIGHTS = ("final_norm.weight", "adapter_state.weight", "vision.projector.proj.weight")
 
 
 @dataclass(frozen=True)
@@ -31,15 +37,25 @@ class Pretrained:
     folder: Path  # Holds the tokenizer, if the model brings one.
     checkpoint: Checkpoint | None = None
     max_tiles: int = 1  # The tile budget that it was trained with.
+    caveat: str | None = None  # Why a run's newest checkpoint is not its result.
+
+    @property
+    def fingerprint(self) -> str:
+        """Of a few weights, one of which any training moves."""
+        rows = (self.weights[name].read(slice(64)) for name in TELLING_WEIGHTS if name in self.weights)
+        return xxhash.xxh128_hexdigest(b"".join(each.float().numpy().tobytes() for each in rows))
 
 
+@file_errors_explained()
 def open_pretrained(source: str | Path) -> Pretrained:
     """A run (its newest checkpoint), a checkpoint, an export, or a Huginn folder or hub name."""
     folder = fetch(source)
     if path := find_checkpoint(folder):
         checkpoint = Checkpoint(path)
         record = checkpoint.record
-        return Pretrained(record.model, checkpoint.arrays("weights"), path, checkpoint, record.max_tiles)
+        caveat = None if path == folder else _caveat(folder, record.step)
+        weights = checkpoint.arrays("weights")
+        return Pretrained(record.model, weights, path, checkpoint, record.max_tiles, caveat)
     if not (folder / "config.json").exists():
         raise UserError(f"{folder} holds no finished checkpoint, and no config.json of an export")
     settings = read_settings(folder)
@@ -48,12 +64,31 @@ def open_pretrained(source: str | Path) -> Pretrained:
         if model_type == EXPORT_TYPE:
             return _open_export(folder, settings)
         if model_type == huginn.MODEL_TYPE:
-            config = ModelConfig(backbone=huginn.backbone_config(settings), vision=None)
+            config = ModelConfig(
+                backbone=huginn.backbone_config(settings),
+                vision=None,
+                depth=settings.get(huginn.DEPTH, PAPER_DEPTH),
+            )
             return Pretrained(config, huginn.backbone_weights(read_tensors(folder)), folder)
     except (KeyError, ValidationError) as error:
         key = ".".join(map(str, error.errors()[0]["loc"])) if isinstance(error, ValidationError) else error
         raise UserError(f"{folder} has a missing or impossible setting: {key}") from None
     raise UserError(f"{source} is not a HIVE or Huginn model: its model_type is {model_type}")
+
+
+def open_for_inference(source: str | Path) -> Pretrained:
+    """Looking at a run while it trains is usual, so that is only reported."""
+    pretrained = open_pretrained(source)
+    if pretrained.caveat:
+        log.warning("%s; using %s", pretrained.caveat, pretrained.folder.name)
+    return pretrained
+
+
+def _caveat(run: Path, step: int) -> str | None:
+    finished = finished_steps(run)
+    if not finished:
+        return f"{run} has not finished"
+    return None if finished == step else f"{run} has no checkpoint of its last step, {finished}"
 
 
 def export_config(settings: Mapping[str, Any]) -> ModelConfig:
@@ -71,10 +106,10 @@ def _open_export(folder: Path, settings: Mapping[str, Any]) -> Pretrained:
 
 def fetch(source: str | Path) -> Path:
     """A local folder as it is; a hub name, downloaded or from the hub's cache."""
-    if Path(source).is_dir():
+    if Path(source := expanded(source)).is_dir():
         return Path(source)
     try:
-        return Path(snapshot_download(str(source), allow_patterns=HUB_FILES, tqdm_class=BarIfSlow))
+        return Path(snapshot_download(source, allow_patterns=HUB_FILES, tqdm_class=BarIfSlow))
     except HFValidationError:
         raise UserError(f"{source}: no such folder") from None
     except OSError as error:

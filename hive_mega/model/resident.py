@@ -13,7 +13,9 @@ def storage_dtype(precision: Precision) -> torch.dtype:
     return torch.float32 if precision == "fp32" else torch.bfloat16
 
 
-def choose_products(precision: Precision, device: torch.device, compiled: bool) -> Products:
+def choose_products(
+    precision: Precision, device: torch.device, compiled: bool, defers: bool = False
+) -> Products:
     on_cpu = device.type == "cpu"
     if precision == "fp8_te":
         if on_cpu:
@@ -29,11 +31,10 @@ def choose_products(precision: Precision, device: torch.device, compiled: bool) 
         if not on_cpu and torch.cuda.get_device_capability(device) < (8, 9):
             raise UserError(f"the {torch.cuda.get_device_name(device)} has no FP8; use precision=bf16")
         if on_cpu or not compiled:
-            # In torch code, one product over all rounds takes fp32 copies, for which a GPU has no room.
-            return Fp8Products(compiled, defers=on_cpu)
+            return Fp8Products(compiled, defers)
         from hive_mega.kernels.fp8_triton import TritonFp8Products
 
-        return TritonFp8Products(compiled)
+        return TritonFp8Products(compiled, defers)
     return PackedProducts() if PackedProducts.suit(device, storage_dtype(precision)) else Products()
 
 

@@ -1,38 +1,53 @@
 """Splitting samples into groups: of even cost for ranks, of bounded size for micro-batches."""
 
 import heapq
+from bisect import bisect_right, insort
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
 EVENING_TRIES = 8
+# Each search looks at a bounded part, so that planning takes time in proportion to the batch.
+SWAP_PARTNERS = 128  # The cheapest groups.
+SWAP_CANDIDATES = 16  # Of a group's items, spread over their costs.
+OPEN_BINS = 32  # The newest.
 
 
 def balance(costs: np.ndarray, groups: int) -> list[np.ndarray]:
     """Indices into `costs` for each group, with the dearest group as cheap as we can quickly make it."""
-    group_of = np.empty(len(costs), dtype=np.int64)
-    heap = [(0.0, group) for group in range(groups)]
+    filling: list[list[int]] = [[] for _ in range(groups)]
+    loads = [(0.0, group) for group in range(groups)]
     for item in np.argsort(-costs, kind="stable").tolist():
-        load, group = heap[0]
-        group_of[item] = group
-        heapq.heapreplace(heap, (load + float(costs[item]), group))
-    for _ in range(2 * groups):
-        if not _relieve_dearest(costs, group_of, groups):
+        load, group = loads[0]
+        filling[group].append(item)
+        heapq.heapreplace(loads, (load + float(costs[item]), group))
+    members = [np.array(items, dtype=np.int64) for items in filling]
+    candidates = [items[:: len(items) // SWAP_CANDIDATES + 1] for items in members]  # Views.
+    loads.sort()
+    for _ in range(2 * groups if len(costs) > groups > 1 else 0):
+        if not _relieve_dearest(costs, candidates, loads):
             break
-    return [np.flatnonzero(group_of == group) for group in range(groups)]
+    return [np.sort(items) for items in members]
 
 
-def _relieve_dearest(costs: np.ndarray, group_of: np.ndarray, groups: int) -> bool:
-    """Make the swap that lowers the dearest group most, if one does."""
-    loads = np.bincount(group_of, costs, groups)
-    dearest = loads.argmax()
-    members = np.flatnonzero(group_of == dearest)
-    moved = costs[members, None] - costs
-    gains = np.minimum(moved, loads[dearest] - loads[group_of] - moved)
-    member, other = np.unravel_index(gains.argmax(), gains.shape)
-    if gains[member, other] <= 1e-4 * loads[dearest]:
+def _relieve_dearest(costs: np.ndarray, members: list[np.ndarray], loads: list[tuple[float, int]]) -> bool:
+    """Make the swap that lowers the dearest group most, if one does. `loads` stays sorted."""
+    (most, dearest), partners = loads[-1], loads[: min(SWAP_PARTNERS, len(loads) - 1)]
+    offers = [members[group] for _, group in partners]
+    sizes = [len(offer) for offer in offers]
+    moved = costs[members[dearest], None] - costs[np.concatenate(offers)]
+    gains = np.minimum(moved, most - np.repeat([load for load, _ in partners], sizes) - moved)
+    own, other = divmod(int(gains.argmax()), gains.shape[1])
+    if gains[own, other] <= 1e-4 * most:
         return False
-    group_of[members[member]], group_of[other] = group_of[other], dearest
+    partner, shift = bisect_right(list(accumulate(sizes)), other), float(moved[own, other])
+    offer, place = offers[partner], other - sum(sizes[:partner])
+    members[dearest][own], offer[place] = offer[place], members[dearest][own]
+    loads.pop()
+    load, group = loads.pop(partner)
+    insort(loads, (most - shift, dearest))
+    insort(loads, (load + shift, group))
     return True
 
 
@@ -51,11 +66,12 @@ def _first_fit(items: Sequence[int], sizes: np.ndarray, budget: float) -> list[l
     """It keeps the order within a bin. An item past the budget goes alone."""
     bins: list[list[int]] = []
     room: list[float] = []
-    for item in items:
-        index = next((index for index, free in enumerate(room) if sizes[item] <= free), len(bins))
+    for item, size in zip(items, sizes[list(items)].tolist(), strict=True):
+        still_open = range(max(0, len(bins) - OPEN_BINS), len(bins))
+        index = next((index for index in still_open if size <= room[index]), len(bins))
         if index == len(bins):
             bins.append([])
             room.append(budget)
         bins[index].append(item)
-        room[index] -= float(sizes[item])
+        room[index] -= size
     return bins

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from hive_mega.config import Config
+from hive_mega.config import Config, DepthConfig, cue_taps
 from hive_mega.seeds import Stream, derive_seed
 
 
@@ -22,6 +22,20 @@ def draw_depths(config: Config, step: int) -> np.ndarray:
         shallow_share = cumulative[deepest_shallow]
         quantiles[quantiles >= shallow_share] = random.uniform(shallow_share, 1)
     return np.searchsorted(cumulative, quantiles, side="right")
+
+
+def merger_shares(depth: DepthConfig, taps: int) -> list[float]:
+    """For each cue merger, the share of the samples whose cue from it enters inside the gradient window."""
+    if depth.fixed:
+        chances = {depth.fixed: 1.0}
+    else:
+        masses = np.diff(depth_distribution(depth.mean, depth.sigma))[: depth.grad_window + taps]
+        chances = dict(enumerate(masses.tolist(), 1))
+    shares = [0.0] * taps
+    for each, chance in chances.items():
+        for tap in cue_taps(each, taps)[max(0, each - depth.grad_window) :]:
+            shares[tap] += chance
+    return shares
 
 
 @cache

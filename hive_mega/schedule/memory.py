@@ -50,9 +50,9 @@ class Activations:
     def deferred_share(self) -> float:
         """Of that, what FP8's weight gradients keep until the micro-batch's last backward pass."""
         config, backbone = self.config, self.config.model.backbone
-        defers = config.precision == "fp8" and config.compile and config.train.recompute == "none"
         terms = 4 * backbone.width + (4 * backbone.width + 3 * backbone.mlp_width) / self.layout.tensor
-        return defers * config.train.trains_backbone * terms / self.per_block_token
+        defers = config.defers_fp8_gradients(on_gpu=True) and config.train.trains_backbone
+        return defers * terms / self.per_block_token
 
     @cached_property
     def passing_per_token(self) -> float:

@@ -68,6 +68,7 @@ class _ShuffledSet:
         self._size = int(shard_sizes.sum())
         self._window = window
         self._seed = seed
+        self._shard_order = lru_cache(maxsize=2)(self._shuffle_shards)
         self._window_ids = lru_cache(maxsize=2)(self._shuffle_window)
 
     def ids(self, start: int, count: int) -> np.ndarray:
@@ -79,9 +80,13 @@ class _ShuffledSet:
             start += len(runs[-1])
         return np.concatenate(runs)
 
-    def _shuffle_window(self, epoch: int, window: int) -> np.ndarray:
+    def _shuffle_shards(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Their order, and the position at which each then starts."""
         shards = self._generator(epoch).permutation(len(self._shard_sizes))
-        starts = np.cumsum(self._shard_sizes[shards]) - self._shard_sizes[shards]
+        return shards, np.cumsum(self._shard_sizes[shards]) - self._shard_sizes[shards]
+
+    def _shuffle_window(self, epoch: int, window: int) -> np.ndarray:
+        shards, starts = self._shard_order(epoch)
         positions = np.arange(window * self._window, min((window + 1) * self._window, self._size))
         slots = np.searchsorted(starts, positions, side="right") - 1
         ids = self._first_ids[shards[slots]] + positions - starts[slots]

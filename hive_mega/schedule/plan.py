@@ -32,11 +32,11 @@ class StepPlan:
     efforts: np.ndarray  # The same, each kind weighted by its slowness.
     shares: list[np.ndarray]  # The slots of each replica.
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         return sum(member.tokens for member in self.members)
 
-    @property
+    @cached_property
     def supervised(self) -> int:
         return sum(member.supervised for member in self.members)
 
@@ -114,7 +114,8 @@ class Planner:
     def _cut(self, step: StepPlan, share: np.ndarray, count: int) -> list[MicroBatch]:
         """Into `count` micro-batches of even cost, or more where the budget asks for it."""
         members, batches = step.members, []
-        sizes = np.array([member.tokens + member.tiles * self.budget.tokens_per_tile for member in members])
+        sizes = np.zeros(len(members))
+        sizes[share] = [members[i].tokens + members[i].tiles * self.budget.tokens_per_tile for i in share]
         for group in balance(step.efforts[share], count) if count > 1 else [slice(None)]:
             deepest_first = sorted(
                 share[group].tolist(), key=lambda slot: (-members[slot].depth, -sizes[slot])

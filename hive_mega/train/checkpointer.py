@@ -70,9 +70,9 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
 
-    def resume(self) -> int:
-        """Load the newest sound checkpoint. Returns its step, or 0 if the run has none."""
-        folders = self.topology.collect(list_checkpoints(self.run))[0]
+    def resume(self, folders: list[Path]) -> int:
+        """Load the last sound one of the main rank's `folders`. Returns its step, or 0 if there is none."""
+        folders = self.topology.collect(folders)[0]
         for position, folder in reversed(list(enumerate(folders))):
             try:
                 with self.topology.together():
@@ -127,7 +127,7 @@ class Checkpointer:
         self._thread.shutdown()
 
     def is_overdue(self) -> bool:
-        return time.monotonic() - self.saved_at > 60 * self.config.checkpoint.minutes
+        return time.monotonic() - self.saved_at > self.config.checkpoint.seconds
 
     def raise_if_failed(self) -> None:
         if self._saving and self._saving.done():

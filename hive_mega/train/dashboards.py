@@ -43,7 +43,7 @@ class TensorBoard:
 class WeightsAndBiases:
     """One W&B run for all of a run's jobs. It gets the settings and the metrics, and nothing else."""
 
-    def __init__(self, run: RunFolder, config: Config) -> None:
+    def __init__(self, run: RunFolder, run_id: str, config: Config) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
@@ -59,7 +59,7 @@ class WeightsAndBiases:
         try:
             self._run = wandb.init(
                 project=config.run.wandb,
-                id=run.state.id,
+                id=run_id,
                 name=run.path.resolve().name,
                 dir=run.path,
                 resume="allow",

@@ -26,8 +26,6 @@ class Recomputed(nn.Module):
 
 
 def accelerate(model: HiveModel, products: Products, recompute: Recompute, compiled: bool) -> None:
-    if recompute != "none":  # Deferred gradients would keep much of what recomputation is to spare.
-        products.defers = False
     make_resident(model, products)
     stacks = [model.prelude, model.core, model.coda, *([model.vision.encoder.blocks] if model.vision else [])]
     for stack in stacks:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from hive_mega.config import Config
 from hive_mega.data.corpus import Corpus
+from hive_mega.data.sample import Sample
 from hive_mega.errors import UserError
 from hive_mega.schedule.depths import draw_depths
 from hive_mega.schedule.plan import Planner, ReplicaPlan, StepPlan
@@ -51,10 +52,12 @@ class Feed(Dataset):
 
     def work(self, step: int, ids: np.ndarray, depths: np.ndarray, training: bool) -> Work:
         plan = self.planner.plan_step(ids, self.corpus.lengths(ids), depths)
-        own = self.planner.plan_replica(plan, self.replica, training)
+        return self.packed(step, plan, self.planner.plan_replica(plan, self.replica, training), self.corpus)
+
+    def packed(self, step: int, plan: StepPlan, own: ReplicaPlan, samples: Corpus | list[Sample]) -> Work:
         image_token = self.corpus.tokenizer.special.image
-        samples = ([self.corpus[member.sample_id] for member in batch.members] for batch in own.micro_batches)
-        return Work(step, plan, own, [pack_samples(each, image_token) for each in samples])
+        batches = ([samples[member.sample_id] for member in batch.members] for batch in own.micro_batches)
+        return Work(step, plan, own, [pack_samples(each, image_token) for each in batches])
 
 
 class Prefetcher:

@@ -1,83 +1,113 @@
 """From a user's settings to a job that can run. Whatever can be refused is refused here, before any work."""
 
 import math
-from collections.abc import Callable, Mapping
+import uuid
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from hive_mega.config import REQUIRED, Config, ModelConfig, describe_differences, flatten
+from hive_mega.config import Config, ModelConfig, Request, settings_of
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.sample import Encoding
 from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
-from hive_mega.model.checkpoint import list_checkpoints
-from hive_mega.model.fresh import fresh_weights
-from hive_mega.model.hive import HiveModel
-from hive_mega.model.pretrained import Pretrained, open_pretrained
-from hive_mega.model.pretrained_encoder import encoder_settings, encoder_weights
-from hive_mega.model.weights import Weights, check_weights
+from hive_mega.model.checkpoint import finished_steps, list_checkpoints, step_of
+from hive_mega.model.pretrained import Pretrained
+from hive_mega.model.weights import Weights
 from hive_mega.schedule.layout import Layout, choose_layout
+from hive_mega.train.continuation import Past, find_past
 from hive_mega.train.fp8_check import check_fp8_shapes
+from hive_mega.train.idle import check_all_parts_learn, idle_settings
 from hive_mega.train.run_folder import RunFolder
+from hive_mega.train.run_record import RunRecord
+from hive_mega.train.starting_weights import fitted_config, initial_weights, open_init
 
 VOCABULARY_MULTIPLE = 128
-
-Resolve = Callable[[Mapping[str, Any]], Config]  # Takes the settings that pretrained weights dictate.
 
 
 @dataclass(frozen=True)
 class Job:
+    request: Request
     config: Config
     layout: Layout
     corpus: Corpus
     valid: Corpus | None
-    init: Pretrained | None
+    init: Pretrained | None  # Only if there is no checkpoint to resume from.
     run: RunFolder
+    past: Past | None
 
     @property
     def model(self) -> ModelConfig:
-        section, image_token = self.config.model, self.corpus.tokenizer.special.image
-        return ModelConfig(backbone=section.backbone, vision=section.vision, image_token=image_token)
+        section, depth = self.config.model, self.config.usual_depth
+        image_token = self.corpus.tokenizer.special.image
+        return ModelConfig(
+            backbone=section.backbone, vision=section.vision, image_token=image_token, depth=depth
+        )
 
     @property
     def steps(self) -> int:
         return self.config.train.steps_on(len(self.corpus))
 
-    def initial_weights(self, device: torch.device) -> Weights:
+    @property
+    def own_record(self) -> RunRecord | None:
+        """As this job found it in its folder. A new branch has only its parent's."""
+        return self.past.record if self.past and self.past.run is self.run else None
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user gave to no effect."""
         config = self.config
-        weights = dict(
-            fresh_weights(self.model, config.depth.fixed or config.depth.mean, config.run.seed, device)
+        notes = list(idle_settings(self.request.departures(config), config, self.corpus, self.valid))
+        if self.past and not self.past.record.stage:
+            notes.append("no effect, since the run's record names neither: --recipe, --stage")
+        return notes
+
+    def checkpoints(self) -> list[Path]:
+        """Those that it may resume from, oldest first."""
+        return _checkpoints(self.run, self.config)
+
+    def record(self, done: int) -> RunRecord:
+        """For going on after that step."""
+        settings, name = settings_of(self.config), uuid.uuid4().hex
+        if self.past:
+            record = self.past.record.continued(settings, done)
+            return record if self.own_record else record.model_copy(update={"id": name})
+        return RunRecord(
+            id=name,
+            data=self.corpus.fingerprint,
+            recipe=self.request.recipe,
+            stage=self.request.stage,
+            start=self.init.fingerprint if self.init else None,
+            settings=settings,
         )
-        if config.model.vision_init and not (self.init and self.init.config.vision):
-            weights |= encoder_weights(config.model.vision_init, config.model.vision)
-        if self.init:
-            check_weights(self.init.weights, HiveModel.on_meta(self.init.config))
-            weights |= self.init.weights
-        return weights
+
+    def initial_weights(self, device: torch.device) -> Weights:
+        return initial_weights(self.config, self.model, self.init, device)
 
 
-def prepare_job(resolve: Resolve, ranks: int) -> Job:
-    config = resolve({})
-    if config.data.train is None or config.run.dir is None:
+def prepare_job(request: Request, ranks: int) -> Job:
+    if not (folder := request.setting("run.dir")):
+        raise UserError("data.train=DATA and run.dir=RUN are both needed")
+    run = RunFolder(Path(folder))
+    if (source := request.setting("model.init")) and Path(source).resolve() == run.path.resolve():
+        raise UserError("model.init is run.dir; a new stage needs a folder of its own")
+    run.check_writable()
+    past = find_past(run, request)
+    config = past.config(request, ranks) if past else request.config()
+    if config.data.train is None:
         raise UserError("data.train=DATA and run.dir=RUN are both needed")
     corpus = Corpus(config.data.train, config.data)
     valid = Corpus(config.data.valid, config.data) if config.data.valid else None
-    run = RunFolder(Path(config.run.dir))
 
     # A run that resumes needs nothing of what it started from.
-    resuming = bool(list_checkpoints(run.path))
-    if config.model.init and Path(config.model.init).resolve() == run.path.resolve():
-        raise UserError("model.init is run.dir; a new stage needs a folder of its own")
-    init = None if resuming else _open_init(config)
-    dictated = run.model_settings() if resuming else _dictated_settings(config, init)
-    config = resolve({"model.backbone.vocab_size": vocabulary_rows(config, corpus), **dictated})
-    if differences := describe_differences(dictated, flatten(config.model_dump(mode="json"))):
-        weights = f"the weights in {run.path}" if resuming else "the weights to start from"
-        raise UserError(f"{weights} have another shape: their {differences}")
+    init = None if _checkpoints(run, config) else open_init(config.model.init)
+    if past:
+        past.check_data(corpus.fingerprint, config.data.train)
+    else:
+        config = fitted_config(request, init, {"model.backbone.vocab_size": vocabulary_rows(config, corpus)})
+        check_all_parts_learn(config, corpus)
 
     parallel, backbone = config.parallel, config.model.backbone
     layout = choose_layout(
@@ -88,10 +118,8 @@ def prepare_job(resolve: Resolve, ranks: int) -> Job:
     _check_data(config, corpus, valid, init)
     if config.run.wandb and not find_spec("wandb"):
         raise UserError("run.wandb needs Weights & Biases: pip install wandb")
-    run.check_continues(config, corpus.fingerprint)
-    job = Job(config, layout, corpus, valid, init, run)
-    if (reached := run.reached_step()) > job.steps:
-        raise UserError(f"{run.path} is at step {reached}, past the {job.steps} steps asked for")
+    job = Job(request, config, layout, corpus, valid, init, run, past)
+    _check_steps(job)
     return job
 
 
@@ -100,26 +128,20 @@ def vocabulary_rows(config: Config, corpus: Corpus) -> int:
     return config.model.backbone.vocab_size or fitted
 
 
-def _open_init(config: Config) -> Pretrained | None:
-    if config.model.init == REQUIRED:
-        raise UserError("this stage continues the one before: add model.init=ITS_RUN")
-    if not config.model.init:
-        return None
-    init = open_pretrained(config.model.init)
-    if RunFolder(Path(config.model.init)).is_unfinished():
-        raise UserError(
-            f"{config.model.init} has not finished; to start from it anyway, use model.init={init.folder}"
-        )
-    return init
+def _checkpoints(run: RunFolder, config: Config) -> list[Path]:
+    return list_checkpoints(run.path) or ([Path(config.run.branch_from)] if config.run.branch_from else [])
 
 
-def _dictated_settings(config: Config, init: Pretrained | None) -> dict[str, Any]:
-    shape = (
-        init.config.model_dump(mode="json", include={"backbone", "vision"}, exclude_none=True) if init else {}
-    )
-    if config.model.vision_init and "vision" not in shape:
-        shape["vision"] = encoder_settings(config.model.vision_init)
-    return flatten(shape, "model.")
+def _check_steps(job: Job) -> None:
+    run, steps, profiled = job.run, job.steps, job.config.train.profile
+    if (reached := run.reached_step()) > steps:
+        raise UserError(f"{run.path} is at step {reached}, past the {steps} steps asked for")
+    if not reached and job.config.run.branch_from and step_of(Path(job.config.run.branch_from)) >= steps:
+        raise UserError(f"run.branch_from leaves none of the {steps} steps to take; raise train.steps")
+    if job.past and finished_steps(run.path) == steps:
+        job.past.check_finished_alike(job.config)
+    if profiled and profiled > steps and "train.profile" in job.request.given:
+        raise UserError(f"train.profile={profiled} is past the run's last step, {steps}")
 
 
 def _check_data(config: Config, corpus: Corpus, valid: Corpus | None, init: Pretrained | None) -> None:

@@ -15,6 +15,7 @@ from hive_mega.parallel.topology import Topology
 from hive_mega.schedule.hardware import Hardware, typical_hardware
 from hive_mega.schedule.plan import create_planner
 from hive_mega.train.checkpointer import Checkpointer
+from hive_mega.train.divergence import find_divergence
 from hive_mega.train.feed import Feed, Prefetcher, Work
 from hive_mega.train.job import Job
 from hive_mega.train.metrics import plan_metrics, speed_metrics
@@ -39,7 +40,7 @@ class Training:
         with children_shielded():
             self.trainer = Trainer(job.config, job.model, self.planner.placement, topology)
         self.checkpointer = Checkpointer(job.run.path, self.trainer.sharded, job.corpus, job.config)
-        self.done = self.checkpointer.resume()
+        self.done = self.checkpointer.resume(job.checkpoints())
         if not self.done:
             self.trainer.sharded.load({"weights": job.initial_weights(topology.device)})
         if job.config.compile:  # On all ranks at once, rather than on each when its samples first ask for it.
@@ -67,6 +68,8 @@ class Training:
                     self.checkpointer.is_overdue(), stop_requested()
                 )
                 self._save_if_due(progress, overdue)
+            watchdog.begin("the last save")
+            self._save_last(progress)
         self._conclude(progress)
 
     def step(self, works: Iterator[Work]) -> dict[str, Any]:
@@ -96,8 +99,27 @@ class Training:
     def _save_if_due(self, progress: Progress, overdue: bool) -> None:
         self.checkpointer.raise_if_failed()
         every = self.config.checkpoint.every
-        is_due = every and (progress.is_over or overdue or progress.step % every == 0)
-        if is_due and progress.step_to_save > self.checkpointer.saved_step:
+        if not progress.is_over and (overdue or (every and progress.step % every == 0)):
+            self._save(progress)
+
+    def _save_last(self, progress: Progress) -> None:
+        """Weights that have diverged are not saved, so that they push no sound checkpoint out."""
+        if progress.finished or progress.gave_up:
+            run, last = self.job.run, progress.last_finite
+            if not self.trainer.sharded.zero.updates:
+                raise UserError(
+                    f"no step was finite, so nothing was learned; {run.metrics} lists their samples"
+                )
+            first_loss = self.topology.collect(run.first_loss() if self.topology.is_main else None)[0]
+            if divergence := find_divergence(self.trainer, self.feed, last, first_loss):
+                raise UserError(
+                    f"{run.path} has diverged: {divergence}. Try a lower train.lr, in another run.dir; "
+                    "run.branch_from=CHECKPOINT keeps the steps up to a sound checkpoint"
+                )
+        self._save(progress)
+
+    def _save(self, progress: Progress) -> None:
+        if self.config.checkpoint.saves and progress.step_to_save > self.checkpointer.saved_step:
             self.checkpointer.save(progress.step_to_save, progress.finished, background=not progress.is_over)
 
     def _conclude(self, progress: Progress) -> None:
@@ -105,10 +127,11 @@ class Training:
         if progress.finished:
             if self.topology.is_main:
                 run.finish(step)
-            log.info("finished: %s", run.path)
+            skipped = step - self.trainer.sharded.zero.updates
+            log.info("finished: %s%s", run.path, f", with {skipped} of its steps skipped" if skipped else "")
         elif progress.gave_up:
             raise UserError(
-                f"steps {progress.step_to_save + 1} to {step} were not finite, and changed no weight; "
+                f"steps {progress.last_finite + 1} to {step} were not finite, and changed no weight; "
                 f"{run.metrics} lists their samples"
             )
         else:
@@ -119,8 +142,11 @@ class Training:
         if not self.topology.is_main:
             yield lambda metrics: None
             return
-        self.job.run.begin(self.config, self.job.corpus.fingerprint, self.done)
-        with closing(Monitor(self.job.run, self.config, self.done, self.steps)) as monitor:
+        job, record = self.job, self.job.record(self.done)
+        for change in job.past.record.changes_to(record.settings, self.done + 1) if job.past else ():
+            log.info("%s changes from %s to %s", change.setting, change.old, change.new)
+        job.run.begin(record, self.config, job.past.run.metrics_up_to(self.done) if job.past else [])
+        with closing(Monitor(job.run, record.id, self.config, self.done, self.steps)) as monitor:
             yield monitor.record
 
     @contextmanager
@@ -147,6 +173,10 @@ class Training:
             self.config.precision,
             f"resuming after step {self.done}" if self.done else f"{self.steps} steps",
         )
+        for note in self.job.notes:
+            log.info("%s", note)
+        if "train.profile" in self.job.request.given and 0 < (self.config.train.profile or 0) <= self.done:
+            log.info("no effect, since that step has been taken: train.profile")
 
 
 def _hardware(job: Job, topology: Topology) -> Hardware:

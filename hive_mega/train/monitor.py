@@ -21,11 +21,11 @@ log = logging.getLogger(__name__)
 class Monitor:
     """Lives on the main rank only."""
 
-    def __init__(self, run: RunFolder, config: Config, done: int, steps: int) -> None:
+    def __init__(self, run: RunFolder, run_id: str, config: Config, done: int, steps: int) -> None:
         self.run, self.steps, self.log_every, self.first = run, steps, config.run.log_every, done + 1
         self._dashboards: list[TensorBoard | WeightsAndBiases] = [TensorBoard(run, done)]
         if config.run.wandb:
-            self._dashboards.append(WeightsAndBiases(run, config))
+            self._dashboards.append(WeightsAndBiases(run, run_id, config))
         columns, rows = shutil.get_terminal_size()
         self._bar = tqdm(
             total=steps,

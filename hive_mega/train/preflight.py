@@ -7,23 +7,23 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from hive_mega.config import Config
+from hive_mega.config import Request, config_from, settings_of
 from hive_mega.errors import UserError
 from hive_mega.model.checkpoint import checkpoint_folder
 from hive_mega.model.hive import HiveModel
+from hive_mega.model.pretrained import open_pretrained
 from hive_mega.model.resident import storage_dtype
 from hive_mega.parallel.topology import Topology
 from hive_mega.schedule.plan import StepPlan
 from hive_mega.seeds import Stream, derive_seed
 from hive_mega.train.feed import Work
-from hive_mega.train.job import Job, Resolve, prepare_job
+from hive_mega.train.job import Job, prepare_job
 from hive_mega.train.loop import Training
 from hive_mega.train.metrics import peak_memory_gib
 from hive_mega.train.packing import pack_samples
@@ -47,8 +47,8 @@ ENGLISH = (
 )
 
 
-def preflight(resolve: Resolve, watchdog: Watchdog) -> None:
-    job = prepare_job(lambda dictated: _in_scratch(resolve(dictated)), watchdog.launch.ranks)
+def preflight(request: Request, watchdog: Watchdog) -> None:
+    job = _in_scratch(prepare_job(request, watchdog.launch.ranks))
     with started(job, watchdog.launch, watchdog) as topology:
         # In a folder of its own, so that what a killed preflight left is never taken for a run.
         job = replace(job, run=RunFolder(job.run.path / "trial"))
@@ -86,9 +86,11 @@ def preflight(resolve: Resolve, watchdog: Watchdog) -> None:
     log.info("preflight passed")
 
 
-def _in_scratch(config: Config) -> Config:
-    folder = config.run.dir and str(Path(config.run.dir, SCRATCH))
-    return config.model_copy(update={"run": config.run.model_copy(update={"dir": folder})})
+def _in_scratch(job: Job) -> Job:
+    """A new run, from the weights that the real one would load."""
+    init = open_pretrained(saved[-1]) if (saved := job.checkpoints()) else job.init
+    config = config_from(settings_of(job.config) | {"run.branch_from": None})
+    return replace(job, config=config, init=init, run=RunFolder(job.run.path / SCRATCH), past=None)
 
 
 def _try_fullest(training: Training) -> None:
@@ -148,7 +150,7 @@ def _check_storage(training: Training) -> Iterator[str]:
     for piece in pieces():
         piece.zero_()
     start = time.perf_counter()
-    checkpointer.resume()
+    checkpointer.resume([checkpoint_folder(run, 1)])
     load_seconds = time.perf_counter() - start
     size = sum(file.stat().st_size for file in checkpoint_folder(run, 1).rglob("*")) / 2**30
     log.info("checkpoint | %.3g GiB | saved in %.1f s | loaded in %.1f s", size, save_seconds, load_seconds)
@@ -172,7 +174,8 @@ def _check_alone(training: Training, plan: StepPlan, loss_of_all: float) -> Iter
 
     tokenizer = job.corpus.tokenizer
     ids = torch.tensor([tokenizer.special.begin_text, *tokenizer.encode(ENGLISH)], device=device)
-    english = F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:]).item()
+    depth = job.init.config.depth if job.init else None
+    english = F.cross_entropy(model(ids[None], depth).logits[0, :-1], ids[1:]).item()
     guessing = math.log(tokenizer.vocab_size)
     log.info("English | loss %.2f | guessing gives %.2f", english, guessing)
     starts_from_huginn = job.init is not None and job.init.config.vision is None

@@ -28,6 +28,10 @@ class Progress:
         return self.finished or self.gave_up or self.asked_to_stop
 
     @property
+    def last_finite(self) -> int:
+        return self.step - self.skips
+
+    @property
     def step_to_save(self) -> int:
         """Skipped steps changed nothing, so a resumed run tries them again, and counts them again."""
-        return self.step if self.finished else self.step - self.skips
+        return self.step if self.finished else self.last_finite

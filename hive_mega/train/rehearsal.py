@@ -9,7 +9,6 @@ from hive_mega.data.sample import Sample
 from hive_mega.schedule.order import Lengths
 from hive_mega.schedule.plan import RING_FILLS
 from hive_mega.train.feed import Feed, Work
-from hive_mega.train.packing import pack_samples
 
 SURVEYED_SAMPLES = 4096
 
@@ -50,9 +49,7 @@ def _work(feed: Feed, tokens: list[int], tiles: list[int], depths: list[int]) ->
     sizes = [(len(each.input_ids), each.supervised.sum(), len(each.tiles)) for each in samples]
     alone = replace(feed.planner, replicas=1)
     plan = alone.plan_step(np.arange(len(samples)), Lengths(*np.array(sizes).T), np.array(depths))
-    own, image_token = alone.plan_replica(plan, 0), feed.corpus.tokenizer.special.image
-    batches = ([samples[member.slot] for member in batch.members] for batch in own.micro_batches)
-    return Work(0, plan, own, [pack_samples(each, image_token) for each in batches])
+    return feed.packed(0, plan, alone.plan_replica(plan, 0), samples)
 
 
 def _sample(feed: Feed, tokens: int, tiles: int) -> Sample:

@@ -1,30 +1,20 @@
-"""A run's folder: its settings, who may write to it, and what may change when it resumes."""
+"""A run's folder: its record, its metrics, and who may write to it."""
 
 import json
-import logging
-import uuid
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from hive_mega.config import Config, Settings, describe_differences, flatten
+from hive_mega.config import Config, config_from, read_settings_file, settings_of
 from hive_mega.errors import UserError
 from hive_mega.files import locked, sync, write_atomically
-from hive_mega.model.checkpoint import list_checkpoints
+from hive_mega.model.checkpoint import FINISHED, finished_steps, list_checkpoints, step_of
+from hive_mega.train.run_record import RunRecord
 
-log = logging.getLogger(__name__)
-
-SHAPE = ("model.backbone.", "model.vision.")
-# These decide what a step computes, so a run that changed one would be another run.
-IDENTITY = (*SHAPE, "depth.", "train.global_batch", "train.parts", "run.seed", "data.shuffle_window")
-
-
-class RunState(Settings):
-    id: str
-    data: str  # The training set's fingerprint.
+# The last marks a checkpoint.
+OWN_NAMES = ("metrics.jsonl", "config.yaml", FINISHED, "checkpoints", "zarr.json")
 
 
 class RunFolder:
@@ -32,39 +22,38 @@ class RunFolder:
         self.path = path
         self.metrics = path / "metrics.jsonl"
         self._settings = path / "config.yaml"
-        self._state = path / "run.json"
-        self._finished = path / "finished"  # Holds the last step. Job scripts look for it.
+        self._record = path / "run.json"
 
-    @property
-    def state(self) -> RunState:
+    def record(self) -> RunRecord | None:
+        """None until a step has been taken: a start that failed leaves nothing to hold on to."""
+        if not self._record.exists():
+            for name in (name for name in OWN_NAMES if (self.path / name).exists()):
+                raise UserError(f"{self.path} is not a run, yet holds {name}; choose another run.dir")
+            return None
+        if not (self.reached_step() or (self.metrics.exists() and self.metrics.stat().st_size)):
+            return None
         try:
-            return RunState.model_validate_json(self._state.read_bytes())
-        except (OSError, ValueError):
-            raise UserError(f"{self._state} is damaged or cannot be read") from None
+            record = RunRecord.model_validate_json(self._record.read_bytes())
+        except ValueError:
+            raise UserError(f"{self._record} is damaged") from None
+        settings = record.settings or self.written_settings()
+        if "run.seed" not in settings:
+            raise UserError(f"{self._settings} is missing or incomplete")
+        return record.model_copy(update={"settings": settings_of(config_from(settings))})
 
-    def model_settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self._saved_settings().items() if key.startswith(SHAPE)}
+    def written_settings(self) -> dict[str, Any]:
+        """config.yaml's, which its owner may have edited."""
+        return read_settings_file(self._settings) if self._settings.exists() else {}
 
-    def check_continues(self, config: Config, data: str) -> None:
-        """Refuse to write over another run, or over files that are not a run's."""
-        if not self._state.exists():
-            for path in (self.metrics, self._settings, self._finished, self.path / "checkpoints"):
-                if path.exists():
-                    raise UserError(
-                        f"{self.path} is not a run, yet holds {path.name}; choose another run.dir"
-                    )
-            return
-        if not self._took_a_step():
-            return
-        saved = self._saved_settings()
-        identity = {key: value for key, value in saved.items() if key.startswith(IDENTITY)}
-        differences = describe_differences(identity, _as_saved(config))
-        if not differences and self.state.data != data:
-            differences = (
-                f"data is what {saved['data.train']} held then, and {config.data.train} holds other data"
-            )
-        if differences:
-            raise UserError(f"{self.path} holds another run: its {differences}. Choose another run.dir")
+    def check_writable(self) -> None:
+        """Now, rather than at the first save."""
+        if self.path.is_file():
+            raise UserError(f"cannot use {self.path} as run.dir: it is a file")
+        for folder in (self.path, self.path / "checkpoints", self.path / "tensorboard"):
+            _check_access(folder, os.R_OK | os.W_OK | os.X_OK)
+        for checkpoint in list_checkpoints(self.path):
+            _check_access(checkpoint, os.R_OK | os.X_OK)
+        _check_access(self.metrics, os.R_OK | os.W_OK)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -79,52 +68,55 @@ class RunFolder:
                 raise UserError(f"cannot use {self.path} as run.dir: {error.strerror}") from None
             yield
 
-    def finished_steps(self) -> int:
-        """0 if the run has not finished."""
-        return int(self._finished.read_bytes()) if self._finished.exists() else 0
-
     def reached_step(self) -> int:
-        saved = [int(folder.name.removeprefix("step-")) for folder in list_checkpoints(self.path)]
-        return max([self.finished_steps(), *saved])
+        return max([finished_steps(self.path), *map(step_of, list_checkpoints(self.path))])
 
-    def is_unfinished(self) -> bool:
-        return self._state.exists() and not self._finished.exists()
-
-    def begin(self, config: Config, data: str, done: int) -> None:
-        if self._took_a_step():
-            new = _as_saved(config)
-            for key, old in self._saved_settings().items():
-                if new.get(key) != old:
-                    log.info("%s changes from %s to %s", key, old, new.get(key))
-        else:
-            state = RunState(id=uuid.uuid4().hex, data=data)
-            write_atomically(self._state, state.model_dump_json(), durable=True)
-        self._finished.unlink(missing_ok=True)
+    def begin(self, record: RunRecord, config: Config, lines: list[str]) -> None:
+        """`lines` are the metrics to keep. A kill between the writes leaves a folder that resumes."""
+        if not self._record.exists():
+            self._write_record(record)
+        (self.path / FINISHED).unlink(missing_ok=True)
         write_atomically(self._settings, config.as_yaml(), durable=True)
-        with self.metrics.open("a+b") as file:  # Steps past the checkpoint are about to be taken again.
+        self._write_record(record)
+        with self.metrics.open("a+b") as file:  # In place where it can be, for those who follow the file.
+            kept = "".join(lines).encode()
             file.seek(0)
-            file.truncate(sum(len(line) for line in file.readlines()[:done] if line.endswith(b"\n")))
+            if file.read(len(kept)) == kept:
+                file.truncate(len(kept))
+            else:
+                write_atomically(self.metrics, kept.decode(), durable=True)
+
+    def metrics_up_to(self, step: int) -> list[str]:
+        """Whole lines. Those of later steps are about to be written again."""
+        if not self.metrics.exists():
+            return []
+        lines = []
+        for line in self.metrics.read_text(encoding="utf-8-sig", errors="replace").splitlines():
+            with suppress(ValueError, KeyError, TypeError):  # A kill may have cut the last one.
+                lines += [f"{line}\n"] if json.loads(line)["step"] <= step else []
+        return lines
 
     def append_metrics(self, metrics: dict[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
+
+    def first_loss(self) -> float:
+        """0 if no step has had a finite one."""
+        with self.metrics.open("rb") as file:
+            return next(filter(None, (json.loads(line)["loss"] for line in file)), 0.0)
 
     def sync_metrics(self) -> None:
         if self.metrics.exists():
             sync(self.metrics)
 
     def finish(self, steps: int) -> None:
-        write_atomically(self._finished, f"{steps}\n", durable=True)
+        write_atomically(self.path / FINISHED, f"{steps}\n", durable=True)
 
-    def _took_a_step(self) -> bool:
-        return bool(list_checkpoints(self.path) or (self.metrics.exists() and self.metrics.stat().st_size))
-
-    def _saved_settings(self) -> dict[str, Any]:
-        try:
-            return flatten(yaml.safe_load(self._settings.read_bytes()))
-        except (OSError, yaml.YAMLError) as error:
-            raise UserError(f"cannot read the run's settings: {' '.join(str(error).split())}") from None
+    def _write_record(self, record: RunRecord) -> None:
+        write_atomically(self._record, record.model_dump_json(indent=1) + "\n", durable=True)
 
 
-def _as_saved(config: Config) -> dict[str, Any]:
-    return flatten(config.model_dump(mode="json"))
+def _check_access(path: Path, need: int) -> None:
+    if path.exists() and not os.access(path, need):
+        verb = "write to" if os.access(path, need & ~os.W_OK) else "read"
+        raise UserError(f"cannot {verb} {path}; change its permissions, or choose another run.dir")

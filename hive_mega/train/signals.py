@@ -4,10 +4,10 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 _received: list[int] = []
 
@@ -23,9 +23,12 @@ def stopping_gently(speaks: bool) -> Iterator[None]:
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             if speaks:  # Not print, which the handler may have interrupted.
-                os.write(2, b"\nstopping after this step; another Ctrl-C quits without saving\n")
+                with suppress(OSError):
+                    os.write(2, b"\nstopping after this step; another Ctrl-C quits without saving\n")
 
-    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    heeded = [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+    previous = {number: signal.signal(number, note) for number in heeded}
     try:
         yield
     finally:
@@ -40,7 +43,7 @@ def children_shielded() -> Iterator[None]:
 
     They inherit this thread's mask. The rank itself takes the signals on its other threads, or afterwards.
     """
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGUSR1, signal.SIGTERM))
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS} - {signal.SIGINT})
     try:
         yield
     finally:

@@ -8,9 +8,9 @@ from datetime import timedelta
 
 import torch
 
-from hive_mega.config import Config
+from hive_mega.config import Config, settings_of
 from hive_mega.errors import UserError
-from hive_mega.model.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
+from hive_mega.model.checkpoint import Checkpoint, DamagedCheckpoint, finished_steps, list_checkpoints
 from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.topology import Topology, connect
 from hive_mega.train.job import Job
@@ -26,6 +26,9 @@ def start_job(job: Job, launch: Launch, watchdog: Watchdog) -> None:
     with started(job, launch, watchdog) as topology:
         if _has_finished(job, topology):
             log.info("%s has already finished its %d steps", job.run.path, job.steps)
+            changes = job.past.record.changes_to(settings_of(job.config), job.steps) if job.past else []
+            if idle := [each.setting for each in changes if each.setting in job.request.given]:
+                log.info("no effect, since it has finished: %s", ", ".join(idle))
         else:
             Training(job, topology).run(watchdog)
 
@@ -40,8 +43,8 @@ def started(job: Job, launch: Launch, watchdog: Watchdog) -> Iterator[Topology]:
         with topology.together():
             if topology.is_main:
                 claim.enter_context(job.run.claimed())
-                # Again, since another job may have come first.
-                job.run.check_continues(job.config, job.corpus.fingerprint)
+                if job.run.record() != job.own_record:
+                    raise UserError(f"another job has written to {job.run.path} meanwhile; start again")
         try:
             yield topology
         except torch.OutOfMemoryError:
@@ -57,8 +60,8 @@ def started(job: Job, launch: Launch, watchdog: Watchdog) -> Iterator[Topology]:
 
 def _has_finished(job: Job, topology: Topology) -> bool:
     """A run whose last checkpoint has since been damaged or removed has not."""
-    steps, folders = topology.collect((job.run.finished_steps(), list_checkpoints(job.run.path)))[0]
-    if steps != job.steps or not job.config.checkpoint.every:
+    steps, folders = topology.collect((finished_steps(job.run.path), list_checkpoints(job.run.path)))[0]
+    if steps != job.steps or not job.config.checkpoint.saves:
         return steps == job.steps
     try:
         with topology.together():

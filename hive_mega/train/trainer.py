@@ -30,7 +30,8 @@ class Trainer:
         with topology.together():
             if config.compile:
                 check_compiler(topology.device)
-            products = choose_products(config.precision, topology.device, config.compile)
+            defers = config.defers_fp8_gradients(on_gpu=topology.device.type == "cuda")
+            products = choose_products(config.precision, topology.device, config.compile, defers)
             if config.uses_fp8:
                 check_fp8_kernels(model.backbone, products, topology.device, config.compile)
         self.sharded = ShardedModel(model, config.train, placement, topology, self.dtype)
@@ -43,10 +44,11 @@ class Trainer:
         with self.stopwatch.phase("optimizer"):
             return self.sharded.update(lr, loss=scores[0] / max(work.plan.supervised, 1))
 
-    def rehearse(self, work: Work) -> None:
-        """A step that changes nothing. It compiles what a real one would, and takes as much memory."""
-        self._gradients(work)
+    def rehearse(self, work: Work) -> float:
+        """The loss of a step that changes nothing. It compiles, and takes memory, as a real one would."""
+        scores = self._gradients(work)
         self.stopwatch.take()
+        return scores[0].item() / max(work.plan.supervised, 1)
 
     def validate(self, works: Iterable[Work]) -> tuple[float, float]:
         """Returns the loss, and the share of samples that greedy decoding would answer exactly."""

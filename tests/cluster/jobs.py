@@ -1,5 +1,6 @@
 """Runs `hive-mega` on real ranks, with faults planted in them, and keeps what each rank prints."""
 
+import ctypes
 import os
 import resource
 import signal
@@ -11,11 +12,12 @@ from pathlib import Path
 import pytest
 
 from hive_mega import cli
-from hive_mega.model.checkpoint import list_checkpoints
+from hive_mega.model.checkpoint import list_checkpoints, step_of
 from hive_mega.train.loop import Training
 from tests.support.ranks import join_ranks, start_ranks
 from tests.support.world import read_arrays, read_metrics
 
+CAPABILITY_VERSION = 0x20080522  # From linux/capability.h.
 # One epoch of the world's 24 samples.
 SETTINGS = {"train.steps": 12, "train.global_batch": 2, "checkpoint.every": 100, "data.valid": "null"}
 
@@ -110,8 +112,26 @@ def limit_file_size(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
+def obey_permissions():
+    """Root reads and writes anything until it gives up its capabilities."""
+    header = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0)
+    assert ctypes.CDLL(None).capset(header, (ctypes.c_uint32 * 6)()) == 0
+
+
+def lose_reader():
+    """As when Ctrl-C ends the `tee` that the job writes to."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    for descriptor in (1, 2):
+        os.dup2(writer, descriptor)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def saved_steps(run):
-    return [int(folder.name.removeprefix("step-")) for folder in list_checkpoints(run)]
+    return [step_of(folder) for folder in list_checkpoints(run)]
 
 
 def flip_bit(file, position):

@@ -131,7 +131,9 @@ def poison(step, rank):
     def poisoned_step(trainer, work, lr):
         factor = torch.nan if own_rank() == rank and step <= work.step != step + 1 else 1
         PackedPass.run = lambda *arguments: [output * factor for output in run_segment(*arguments)]
-        return take_step(trainer, work, lr)
+        figures = take_step(trainer, work, lr)
+        PackedPass.run = run_segment
+        return figures
 
     Trainer.step = poisoned_step
 
@@ -150,12 +152,29 @@ def test_non_finite_steps_are_skipped_and_several_stop_the_run(world, interrupte
     assert "NaN" not in (interrupted / "metrics.jsonl").read_text()
 
 
+@pytest.mark.parametrize(
+    ("settings", "plants", "reason"),
+    [
+        ({"train.lr": 1e9, "train.steps": 5}, [], "has diverged"),
+        ({"train.lr": 1e9, "train.steps": 1}, [], "has diverged"),
+        ({"train.lr": 30, "train.steps": 3}, [], "has diverged"),
+        ({"train.steps": 1}, [partial(poison, 1, rank=0)], "no step was finite"),
+    ],
+)
+def test_a_run_that_ends_without_a_model_is_neither_finished_nor_saved(
+    world, tmp_path, settings, plants, reason
+):
+    assert reason in train(world, tmp_path, 1, settings, plants).refusal()
+    assert not saved_steps(tmp_path) and not (tmp_path / "finished").exists()
+
+
 def test_a_skipped_step_changes_nothing(world, interrupted):
     def state():
         return {kind: read_arrays(interrupted, kind) for kind in KINDS}
 
     before, settings = state(), {"train.steps": 10, "precision": "bf16"}
-    train(world, interrupted, 2, settings, [partial(poison, 10, rank=1)]).succeeded()
+    job = train(world, interrupted, 2, settings, [partial(poison, 10, rank=1)]).succeeded()
+    assert "with 1 of its steps skipped" in job.text
     assert column(interrupted, "step")[-1] == saved_steps(interrupted)[-1] == 10
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
 

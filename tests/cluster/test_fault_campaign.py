@@ -1,4 +1,4 @@
-"""Seeded rounds of faults, each of which must end where an unbroken run does.
+"""Seeded rounds of the machine's faults and the user's slips. Each must end where an unbroken run does.
 
 tools/fault_campaign.sh runs more rounds, and on a small disk that they really fill.
 """
@@ -8,6 +8,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import tempfile
 import threading
 from functools import partial
@@ -19,15 +20,19 @@ from hive_mega.model.checkpoint import list_checkpoints
 from hive_mega.train import checkpointer
 from hive_mega.train.trainer import Trainer
 from tests.cluster.jobs import (
+    SETTINGS,
     AtStep,
     assert_equals_unbroken,
     die,
     flip_bit,
     limit_file_size,
+    lose_reader,
     own_rank,
+    run_job,
     saved_steps,
-    train,
 )
+from tests.cluster.slips import SLIPS
+from tests.support.world import as_overrides
 
 ROUNDS = int(os.environ.get("HIVE_FAULT_ROUNDS", 1))
 SMALL_DISK = os.environ.get("HIVE_SMALL_DISK")
@@ -53,6 +58,11 @@ def die_after_call(name, count):
     setattr(checkpointer, name, fatal)
 
 
+def interrupt_behind_tee():
+    lose_reader()
+    signal.raise_signal(signal.SIGINT)
+
+
 def fill_disk(spare):
     with Path(SMALL_DISK, "ballast").open("wb") as ballast:
         os.posix_fallocate(ballast.fileno(), 0, shutil.disk_usage(SMALL_DISK).free - spare)
@@ -72,6 +82,7 @@ def choose_fault(chance, ranks):
                 0,
                 "",
             ),
+            ("Ctrl-C with a lost reader", interrupt_behind_tee, None, ""),
             ("full disk", full, rank, "earlier checkpoints are intact"),
         ]
     )
@@ -123,8 +134,14 @@ def test_a_run_survives(world, unbroken, run, tmp_path, seed):
         [layout] = chance.choices(LAYOUTS, others)
         replicas, tensor, stages = layout
         ranks, plants = replicas * tensor * stages, [partial(note_samples, tmp_path, attempt)]
-        settings = {"parallel.tensor": tensor, "parallel.pipeline": stages, "checkpoint.every": 2}
+        layout_settings = {"parallel.tensor": tensor, "parallel.pipeline": stages}
+        command = world.command(run, 3, SETTINGS | layout_settings | {"checkpoint.every": 2})
 
+        slip = "no slip"
+        if saved_steps(run):
+            (slip := chance.choice(SLIPS)).assert_refused(world, run, ranks)
+            if chance.random() < 0.5:  # All else is left out, and must stand.
+                command = [*command[:5], f"run.dir={run}", *as_overrides(layout_settings)]
         damage, report = "no damage", ""
         if len(saved_steps(run)) > 1:
             damage, report = damage_newest(chance, run)
@@ -133,12 +150,22 @@ def test_a_run_survives(world, unbroken, run, tmp_path, seed):
             fault, action, rank, message = choose_fault(chance, ranks)
             resumed = [0, *saved_steps(run)][-2 if report else -1]
             # A save in progress would remove an old checkpoint, and the disk would not be full.
-            plants.append(AtStep(min(resumed + chance.randint(1, 7), 9), action, rank, fault == "full disk"))
-        print(f"campaign: seed {seed} | layout {layout} | {damage} | {fault}")
+            plants.append(
+                AtStep(
+                    max(min(resumed + chance.randint(1, 7), 9), resumed + 1),
+                    action,
+                    rank,
+                    fault == "full disk",
+                )
+            )
+        print(f"campaign: seed {seed} | layout {layout} | {slip} | {damage} | {fault}")
 
-        job = train(world, run, ranks, settings, plants)
+        job = run_job(command, ranks, plants)
         assert report in job.text and message in job.text, job.text
-        assert any(job.codes) == (attempt < 2), job.text
+        if fault.startswith("Ctrl-C"):
+            assert not any(job.codes) and saved_steps(run)[-1] == plants[-1].step, job.text
+        else:
+            assert any(job.codes) == (attempt < 2), job.text
         if SMALL_DISK:
             Path(SMALL_DISK, "ballast").unlink(missing_ok=True)
     assert_equals_unbroken(world, run, unbroken)

@@ -56,8 +56,8 @@ def test_the_saved_settings_are_whole_and_can_be_given_back(unbroken):
 def monitor_again(run, config, done):
     """Records the steps after `done` anew, with a loss of 1."""
     lines, folder = read_metrics(run)[done:], RunFolder(run)
-    folder.begin(config, folder.state.data, done)
-    monitor = Monitor(folder, config, done, 12)
+    folder.begin(record := folder.record(), config, folder.metrics_up_to(done))
+    monitor = Monitor(folder, record.id, config, done, 12)
     for line in lines:
         monitor.record(line | {"loss": 1.0})
     monitor.close()

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from hive_mega import cli
 from hive_mega.parallel.executor import Executor
-from tests.cluster.jobs import own_rank, run_job
+from tests.cluster.jobs import SETTINGS, own_rank, run_job
 
 HUGINN = Path(__file__).parents[1] / "reference" / "huginn-tiny"
 
@@ -23,7 +23,7 @@ def preflight(world, run, ranks, settings=None, plants=()):
 def test_a_sound_job_passes_and_its_run_is_untouched(world, interrupted):
     before = {path: path.stat().st_mtime_ns for path in interrupted.rglob("*")}
     (interrupted / ".preflight/trial/checkpoints/step-00000001").mkdir(parents=True)  # A killed one's.
-    job = preflight(world, interrupted, 2, {"parallel.pipeline": 2}).succeeded()
+    job = preflight(world, interrupted, 2, SETTINGS | {"parallel.pipeline": 2}).succeeded()
     topics = [line.split()[0] for line in job.text.splitlines()]
     assert topics == ["node", "collectives", "memory", "checkpoint", "loss", "English", "preflight"]
     assert {path: path.stat().st_mtime_ns for path in before} == before

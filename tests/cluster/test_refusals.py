@@ -5,12 +5,9 @@ import pytest
 from hive_mega import cli
 from hive_mega.data.preprocess import preprocess
 from hive_mega.train.run_folder import RunFolder
-from tests.cluster.jobs import SETTINGS, run_job, train
+from tests.cluster.jobs import SETTINGS, contents, run_job, train
+from tests.cluster.slips import SLIPS, Slip
 from tests.support.world import write_conversations
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture
@@ -38,6 +35,26 @@ def test_a_run_does_not_continue_as_another(refusal, interrupted, settings, reas
     assert reason in refusal(interrupted, settings)
 
 
+@pytest.mark.parametrize("slip", SLIPS, ids=str)
+def test_a_slip_is_refused(world, interrupted, slip):
+    slip.assert_refused(world, interrupted)
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [Slip("has finished, and its train.lr is 0.001", {"train.lr": 1}), Slip("cannot use", path="finished")],
+)
+def test_a_finished_run_is_not_passed_off_as_another(world, finished, slip):
+    slip.assert_refused(world, finished, ranks=2)
+
+
+def test_connectors_do_not_train_on_text(world, refusal, tmp_path):
+    (tmp_path / "text.json").write_text('[{"instruction": "red", "response": "blue"}]')
+    preprocess([tmp_path / "text.json"], tmp_path / "text", world.corpus.encoding, tokenizer=world.data)
+    settings = {"data.train": tmp_path / "text", "train.parts": "connectors"}
+    assert "would train nothing" in refusal(tmp_path / "run", settings)
+
+
 def test_a_run_does_not_continue_on_other_data(world, refusal, interrupted, tmp_path):
     conversations, corpus = write_conversations(tmp_path, seed=1), world.corpus
     preprocess([conversations], tmp_path / "other", corpus.encoding, workers=1, tokenizer=world.data)
@@ -52,6 +69,18 @@ def test_a_run_does_not_continue_on_other_data(world, refusal, interrupted, tmp_
         ({"data.train": "/no/such/data"}, "/no/such/data"),
         ({"model.init": "/no/such/model"}, "/no/such/model"),
         ({"parallel.tensor": 2}, "Nearest possible"),
+        (
+            {"depth.fixed": 32},
+            "4 of the 4 cue mergers would never get a gradient. Add 'model.vision.taps=[]'",
+        ),
+        (
+            {"depth.fixed": 1},
+            "3 of the 4 cue mergers would never get a gradient. Add 'model.vision.taps=[1]'",
+        ),
+        ({"depth.mean": 1000, "depth.sigma": 0.5}, "4 of the 4 cue mergers"),
+        ({"depth.grad_window": 1}, "1 of the 4 cue mergers"),
+        ({"train.profile": 13}, "past the run's last step"),
+        ({"run.branch_from": "/no/such/checkpoint"}, "is not a checkpoint"),
     ],
 )
 def test_bad_settings_create_nothing(refusal, tmp_path, settings, reason):
@@ -67,6 +96,11 @@ def test_a_folder_of_other_files_is_not_taken_over(refusal, tmp_path):
 def test_a_stage_does_not_start_from_an_unfinished_one(refusal, interrupted, tmp_path):
     line = refusal(tmp_path / "next", {"model.init": interrupted})
     assert "has not finished" in line and line.endswith("step-00000009")
+
+
+def test_a_stage_does_not_start_from_less_than_the_last_step(refusal, interrupted, tmp_path):
+    (interrupted / "finished").write_text("12\n")
+    assert "no checkpoint of its last step, 12" in refusal(tmp_path / "next", {"model.init": interrupted})
 
 
 def test_a_stage_does_not_write_over_the_one_before(refusal, finished):

@@ -6,7 +6,7 @@ from functools import partial
 
 import psutil
 
-from tests.cluster.jobs import AtStep, assert_equals_unbroken, column, saved_steps, train
+from tests.cluster.jobs import AtStep, assert_equals_unbroken, column, lose_reader, saved_steps, train
 
 
 def signal_rank_and_workers(number):
@@ -17,7 +17,12 @@ def signal_rank_and_workers(number):
 
 
 def test_each_signal_stops_the_run_and_the_same_command_continues_it(world, unbroken, tmp_path):
-    stops = [(2, signal.SIGUSR1, 1), (3, signal.SIGTERM, None), (7, signal.SIGINT, 0)]
+    stops = [
+        (2, signal.SIGUSR1, 1),
+        (3, signal.SIGTERM, None),
+        (5, signal.SIGHUP, None),
+        (7, signal.SIGINT, 0),
+    ]
     for step, number, rank in stops:
         plant = AtStep(step, partial(signal_rank_and_workers, number), rank)
         job = train(world, tmp_path, 2, {"data.workers": 1}, [plant]).succeeded()
@@ -27,6 +32,18 @@ def test_each_signal_stops_the_run_and_the_same_command_continues_it(world, unbr
     train(world, tmp_path, 2).succeeded()
     assert column(tmp_path, "loss") == column(unbroken, "loss")
     assert_equals_unbroken(world, tmp_path, unbroken)
+
+
+def test_a_lost_reader_costs_no_step(world, tmp_path):
+    plants = [AtStep(2, lose_reader), AtStep(4, partial(signal.raise_signal, signal.SIGINT))]
+    train(world, tmp_path, 2, {"run.log_every": 1}, plants).succeeded()
+    assert saved_steps(tmp_path) == [4]
+
+
+def test_under_nohup_a_hangup_stops_nothing(world, tmp_path):
+    nohup = partial(signal.signal, signal.SIGHUP, signal.SIG_IGN)
+    plants = [nohup, AtStep(1, partial(signal.raise_signal, signal.SIGHUP))]
+    assert "finished: " in train(world, tmp_path, 1, {"train.steps": 2}, plants).succeeded().text
 
 
 def press_ctrl_c_twice():

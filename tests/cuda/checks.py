@@ -1,11 +1,9 @@
 """What must hold for every job on the null GPU."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 
-from hive_mega.config import load_config
+from hive_mega.config import Request
 from hive_mega.data.corpus import Corpus
 from null_gpu.journal import COLLECTIVES, SYNCHRONISATIONS, TRANSFERS, Call
 from tests.cuda.watching import (
@@ -41,7 +39,7 @@ def check_at_paper_size(on_null_gpu, workload, gpus):
     workload = workload.changed("train.global_batch=256", "data.workers=0")
     config = workload.config()
     steps = varied_steps(Corpus(config.data.train, config.data), gpus)
-    [watched] = on_null_gpu(watch_steps, workload.config, [*steps, 1], True, among=gpus)
+    [watched] = on_null_gpu(watch_steps, workload.request, [*steps, 1], True, among=gpus)
     check_every_step(watched)
     # Tokens and samples, or tiles and patches. A width that is left open would rule out wide loads.
     assert watched.most_symbols == 2 * config.compile
@@ -72,9 +70,9 @@ def check_overlap(entries):
 
 def check_layout(on_null_gpu, world, folder, ranks, settings, stage=3):
     overrides = world.overrides({"run.dir": folder} | settings)
-    resolve = partial(load_config, "tiny", stage, None, overrides)
+    request = Request.parse("tiny", stage, overrides=overrides)
     # The run's own steps leave some replicas without images. The last leaves some without a sample.
-    all_watched = on_null_gpu(watch_steps, resolve, [1, 2, 3, 4, ([1], [12])], ranks=ranks)
+    all_watched = on_null_gpu(watch_steps, request, [1, 2, 3, 4, ([1], [12])], ranks=ranks)
     assert_collectives_match([watched.entries for watched in all_watched])
     stages = settings.get("parallel.pipeline", 1)
     for watched in all_watched:

@@ -59,10 +59,10 @@ def most_symbols():
     return max((len(set(re.findall(r"\bs\d+\b", each))) for each in shapes), default=0)
 
 
-def watch_steps(resolve, steps, fullest=False):
+def watch_steps(request, steps, fullest=False):
     """`steps` has (ids, depths) for a step of those samples, or the number of one of the run's own."""
     launch = Launch.from_environment()
-    job = prepare_job(resolve, launch.ranks)
+    job = prepare_job(request, launch.ranks)
     with connect(launch, job.layout) as topology:
         training = Training(job, topology)
         feed, weights, graphs = training.feed, training.trainer.sharded.weights, compiled_graphs()

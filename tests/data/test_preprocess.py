@@ -176,6 +176,16 @@ def test_the_tool_prints_only_its_summary_and_draws_a_preview(tmp_path):
     assert (0xB8, 0xF0, 0xC2) in [colour for _, colour in colours]
 
 
+def test_a_given_limit_on_skips_holds_for_few_rows_too(tmp_path, monkeypatch):
+    write_lines(tmp_path / "rows.jsonl", [llava("?", "!"), {}, llava("?", "?")])
+    monkeypatch.chdir(tmp_path)
+    command = ["preprocess", "--recipe", "tiny", "--stage", "3", "--output", "data", "--input", "rows.jsonl"]
+    with pytest.raises(SystemExit, match="1 of 3 rows were skipped"):
+        main([*command, "--max-skipped", "0.3"])
+    main(command)
+    assert len(open_corpus(tmp_path / "data")) == 2
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

@@ -1,5 +1,7 @@
 """The cached, batched and adaptive paths against Huginn's own numbers and the plain model."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -118,7 +120,10 @@ def test_prompts_that_share_an_image_may_leave_at_different_depths(generator, pl
 def test_a_sequence_gets_in_a_batch_what_it_gets_alone(generator, prompts, uneven_threshold, sampling):
     decoding = Decoding(depth=12, exit_threshold=uneven_threshold, max_new_tokens=5, **sampling)
     together = continued(generator.engine, prompts, decoding)
-    assert together == [continued(generator.engine, [prompt], decoding)[0] for prompt in prompts]
+    assert together == [
+        dict(generator.engine.continue_all([prompt], decoding, indices=[index]))[0]
+        for index, prompt in enumerate(prompts)
+    ]
     assert len({depth for each in together for depth in each.depths}) > 1
 
 
@@ -201,8 +206,9 @@ def test_an_answer_ends_at_the_context(huginn):
 )
 def test_sampling_follows_the_distribution(settings, shares):
     logits, decoding = torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log(), Decoding(**settings)
-    tokens = torch.cat([pick_tokens(logits, chance, decoding) for chance in np.arange(200) / 200])
-    assert (tokens.bincount(minlength=4) / 200).tolist() == pytest.approx(shares, abs=0.011)
+    places = list(itertools.product(range(200), range(100)))
+    tokens = pick_tokens(logits.expand(len(places), -1), places, decoding)
+    assert (tokens.bincount(minlength=4) / len(places)).tolist() == pytest.approx(shares, abs=0.011)
 
 
 def test_fp8_runs_at_a_fixed_depth_only(world, generator, prompts):

@@ -77,6 +77,50 @@ def test_unusable_rows_are_counted_with_their_place(talker, evaluate, tmp_path, 
         evaluate(questions=tmp_path / "rows.jsonl")
 
 
+def quiz_with_missing_images(talker, folder, present, missing):
+    names = ["red", "blue"] * (present // 2) + [f"gone-{index}" for index in range(missing)]
+    rows = [{"image": f"{name}.png", "instruction": QUESTION, "response": name} for name in names]
+    (folder / "holes.json").write_text(json.dumps(rows))
+    return ("--images", talker.quiz.parent), {"questions": folder / "holes.json"}
+
+
+@pytest.mark.parametrize(
+    ("present", "missing", "limit"), [(2, 98, ()), (2, 7, ()), (8, 1, ("--max-skipped", 0.1))]
+)
+def test_too_many_skips_give_no_score(talker, evaluate, tmp_path, present, missing, limit):
+    options, questions = quiz_with_missing_images(talker, tmp_path, present, missing)
+    with pytest.raises(SystemExit, match=f"{missing} of {present + missing} .*gone-0.png.*--max-skipped"):
+        evaluate(*options, *limit, **questions)
+    assert not (tmp_path / "report.json").exists()
+
+
+def test_sighted_and_blind_ask_the_same_questions_and_show_the_skips(talker, evaluate, tmp_path, capsys):
+    options, questions = quiz_with_missing_images(talker, tmp_path, 6, 7)
+    [sighted], [blind] = (
+        evaluate(*options, "--max-skipped", 0.6, "--depths", 4, *more, **questions)
+        for more in ((), ("--shuffle-images",))
+    )
+    assert (sighted["accuracy"], blind["accuracy"]) == (1, 0)
+    assert [each["place"] for each in sighted["answers"]] == [each["place"] for each in blind["answers"]]
+    assert sighted["skipped"] == blind["skipped"]
+    scores = [line.split()[-2:] for line in capsys.readouterr().out.splitlines() if "exact_match" in line]
+    assert scores == [["6", "7"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--input", "a.json", "--log-dir", "logs"], "--log-dir works only with --tasks"),
+        (["--tasks", "gqa", "--max-skipped", "0"], "--max-skipped works only with --input"),
+        (["--tasks", "gqa", "--judge"], "--judge works only with --tasks paper"),
+        (["--input", "a.json", "--depths", "1000000"], "less than or equal to 4096"),
+    ],
+)
+def test_an_option_that_cannot_take_effect_is_refused(run_command, options, complaint):
+    with pytest.raises(SystemExit, match=complaint):
+        run_command("eval", "no-model", *options)
+
+
 def test_a_report_replaces_only_a_report(talker, run_command):
     with pytest.raises(SystemExit, match="not an earlier report"):
         run_command("eval", talker.model, "--input", talker.quiz, "--json", talker.quiz)
@@ -86,10 +130,10 @@ def test_the_suite_needs_a_judge_only_when_asked_and_prints_beside_the_paper():
     unjudged, whole = expand_suite(["paper"], False), expand_suite(["paper", "gqa"], True)
     assert (len(unjudged), len(whole)) == (10, 11)
     assert set(whole) - set(unjudged) == {"mathvista_testmini_format"}
-    fixed = make_result("mmstar", "average", 0.4, Decoding(), [[32]])
-    assert table_line(fixed).split() == ["MMStar", "average", "32", "40.00%", "49.79%", "32.0"]
-    adaptive = make_result("mmstar", "average", 0.4, Decoding(exit_threshold=0.03), [[10, 4], [13]])
-    assert table_line(adaptive).split()[2:] == ["<=32", "40.00%", "11.5", "17.7"]
+    fixed = make_result("mmstar", "average", 0.4, Decoding(depth=32), [[32]])
+    assert table_line(fixed).split() == ["MMStar", "average", "32", "40.00%", "49.79%", "32.0", "1", "0"]
+    adaptive = make_result("mmstar", "average", 0.4, Decoding(depth=32, exit_threshold=0.03), [[10, 4], [13]])
+    assert table_line(adaptive).split()[2:] == ["<=32", "40.00%", "11.5", "17.7", "2", "0"]
 
 
 def test_convergence_is_the_plain_models_distance_from_its_steady_state(generator, plain, prompts):

@@ -107,7 +107,7 @@ def test_the_backbone_exports_as_huginns_own_files(run_command, tmp_path):
     ours, theirs = (
         json.loads((folder / "config.json").read_text()) for folder in (tmp_path / "backbone", FOLDER)
     )
-    assert ours.pop("format_version") == 1
+    assert ours.pop("format_version") == 2
     assert ours.items() <= theirs.items()
     logits = HiveModel.from_pretrained(tmp_path / "backbone")(
         EXPECTED["input_ids"], 4, EXPECTED["initial_state"]
@@ -139,7 +139,7 @@ def test_an_export_replaces_nothing_and_a_failed_one_leaves_nothing(world, expor
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "newer hive-mega"), ({"hive": {"depth": 1}}, "setting: depth")],
+    [({"format_version": 3}, "newer hive-mega"), ({"hive": {"depth": 1}}, "setting: loops")],
 )
 def test_an_export_that_is_not_understood_is_refused(export, tmp_path, change, message):
     (tmp_path / "config.json").write_text(

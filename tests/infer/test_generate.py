@@ -6,9 +6,15 @@ import sys
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
+from hive_mega import Decoding, Generator, HiveModel
+from hive_mega.infer.text import GrowingText
 from tests.infer.talker import QUESTION
+from tests.support.world import read_arrays
 from tests.test_huginn_parity import FOLDER
 
 
@@ -37,6 +43,53 @@ def test_the_seed_decides_a_sample(generator):
         generator.ask("red", depth=1, max_new_tokens=8, temperature=2, seed=seed).tokens for seed in (1, 1, 2)
     )
     assert same == again != other
+
+
+def test_each_prompt_of_a_call_has_draws_of_its_own_at_any_batch_size(world, generator, monkeypatch):
+    prompts, decoding = [generator.encode("red")] * 12, Decoding(depth=1, max_new_tokens=4, temperature=2)
+    samples = [tuple(each.tokens) for each in generator.answer_all(prompts, decoding)]
+    assert len(set(samples)) == 12
+    monkeypatch.setattr("hive_mega.infer.generator.WINDOW", 5)
+    in_twos = Generator.from_pretrained(world.init, device="cpu", batch_size=2)
+    assert [tuple(each.tokens) for each in in_twos.answer_all(prompts, decoding)] == samples
+
+
+@settings(deadline=None, derandomize=True)
+@given(st.text("ab \né日", max_size=30), st.lists(st.text("ab \né日", min_size=1, max_size=3), max_size=2))
+def test_growing_text_agrees_with_decoding_all_tokens_each_time(generator, text, stops):
+    tokenizer = generator.tokenizer
+    tokens, growing = tokenizer.encode(text), GrowingText(tokenizer, stops)
+    for count in range(1, len(tokens) + 1):
+        decoded = tokenizer.decode(tokens[:count])
+        has_stop = growing.reaches_stop(tokens[:count])
+        assert has_stop == any(stop in decoded for stop in stops)
+        if has_stop:
+            break
+        assert text.startswith(growing.certain())
+    assert stops or growing.certain() == text
+
+
+def test_inference_takes_the_depth_of_training(world, run_command, tmp_path, capsys):
+    """The merger that is kept of model.init's four is the one for its tap."""
+    settings = {"depth.fixed": 2, "model.vision.taps": "[3]", "train.steps": 1, "train.lr": 1e-9}
+    world.train(tmp_path / "run", settings=settings)
+    trained, before = read_arrays(tmp_path / "run"), read_arrays(world.init)
+    assert trained["vision.mergers.0.fc.weight"].allclose(before["vision.mergers.2.fc.weight"], atol=1e-6)
+    run_command("export", tmp_path / "run", "--output", tmp_path / "export")
+    run_command("export", tmp_path / "run", "--output", tmp_path / "huginn", "--backbone")
+    ids, state = torch.tensor([[5, 6]]), torch.ones(1, 2, 80)
+    for model, depth in {"run": 2, "export": 2, "huginn": 2, world.init: 32}.items():
+        capsys.readouterr()
+        run_command("generate", tmp_path / model, "--prompt", "a", "--max-new-tokens", 1, "--show-depth")
+        assert f"[{depth} iterations" in capsys.readouterr().out
+        plain = HiveModel.from_pretrained(tmp_path / model)
+        assert plain(ids, initial_state=state).logits.equal(plain(ids, depth, state).logits)
+    run_command("eval", tmp_path / "run", "--input", world.folder / "conversations.json", "--limit", 1)
+    assert capsys.readouterr().out.splitlines()[-1].split()[2] == "2"
+
+    (tmp_path / "run" / "finished").unlink()
+    run_command("generate", tmp_path / "run", "--prompt", "a", "--max-new-tokens", 1)
+    assert "has not finished; using step-00000001" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -80,6 +133,8 @@ def test_bad_input_gives_one_clear_line(world, generator, tmp_path, run_command)
         "missing image: none.png": [world.init, "--prompt", "a", "--image", "none.png"],
         "1 <image> tags for 0 images": [world.init, "--prompt", "<image>"],
         "depth=0": [world.init, "--prompt", "a", "--depth", 0],
+        "give a temperature too": [world.init, "--prompt", "a", "--top-k", 5],
+        "max_tiles=1000000": [world.init, "--prompt", "a", "--max-tiles", 10**6],
         "no device cuda:99": [world.init, "--prompt", "a", "--device", "cuda:99"],
         "no finished checkpoint": [tmp_path / "run", "--prompt", "a"],
         "is damaged": [tmp_path / "cut", "--prompt", "a"],

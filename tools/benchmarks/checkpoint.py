@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     size, overrides = ("sixth", CPU_MODEL) if arguments.size == "200M" else (arguments.size, ())
-    settings = *overrides, "compile=false", "train.global_batch=2", "depth.fixed=1"
+    settings = *overrides, "compile=false", "train.global_batch=2", "depth.fixed=4"
     with tempfile.TemporaryDirectory(dir=arguments.folder.resolve(), prefix="hive-benchmark-") as folder:
         workload = drawn_workload(size, 3, Path(folder), 8, *settings, steps=arguments.saves)
         ours = run_on_ranks(arguments.ranks, time_ours, workload)
@@ -56,12 +56,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def time_ours(workload: Workload) -> dict[str, Any]:
     launch = Launch.from_environment()
-    job = prepare_job(workload.changed(f"checkpoint.keep={workload.steps}").config, launch.ranks)
+    job = prepare_job(workload.changed(f"checkpoint.keep={workload.steps}").request, launch.ranks)
     with connect(launch, job.layout) as topology:
         training = Training(job, topology)
         if topology.is_main:
             job.run.path.mkdir()
-            job.run.begin(job.config, job.corpus.fingerprint, done=0)
+            job.run.begin(job.record(done=0), job.config, [])
         training.step(training.prefetcher.stream(range(1, 2)))
         checkpointer = training.checkpointer
         figures = _time_saves(checkpointer.save, lambda _: checkpointer.wait(), workload.steps, topology)
@@ -71,11 +71,11 @@ def time_ours(workload: Workload) -> dict[str, Any]:
 
 def time_load(workload: Workload) -> dict[str, Any]:
     launch = Launch.from_environment()
-    job = prepare_job(workload.config, launch.ranks)
+    job = prepare_job(workload.request, launch.ranks)
     with connect(launch, job.layout) as topology:
         checkpointer = Training(job, topology).checkpointer
         start = synchronized_clock(topology)
-        step = checkpointer.resume()
+        step = checkpointer.resume(job.checkpoints())
         return {"layout": str(job.layout), "step": step, "seconds": synchronized_clock(topology) - start}
 
 
@@ -93,7 +93,7 @@ class SameParameters(nn.Module):
 
 def time_deepspeed(workload: Workload) -> dict[str, Any]:
     launch = Launch.from_environment()
-    job = prepare_job(workload.config, launch.ranks)
+    job = prepare_job(workload.request, launch.ranks)
     with connect(launch, job.layout) as topology:
         weights = job.initial_weights(topology.device)
         model = SameParameters(HiveModel.from_weights(job.model, weights, torch.bfloat16, topology.device))

@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         workload = create_workload(arguments, Path(folder), SAMPLES).changed(f"train.steps={SURVEYED_STEPS}")
         config = workload.config()
         _refuse_unpriced(workload, arguments)
-        steps = _typical_steps(prepare_job(workload.config, arguments.gpus), arguments.steps)
+        steps = _typical_steps(prepare_job(workload.request, arguments.gpus), arguments.steps)
         log.info("tracing steps %s as one of %d null GPUs", steps, arguments.gpus)
         with lone_ranks(arguments.gpus, at_once=2) as pool:
             price = partial(_price_baseline, workload, steps)
@@ -131,7 +131,7 @@ def _price(work: Callable[[], object]) -> Counter[str]:
 def _price_ours(workload: Workload, steps: Sequence[int]) -> dict[str, Any]:
     """A step lasts as long as its slowest rank's share, so each rank that may be it is traced."""
     launch, total, tokens = Launch.from_environment(), Total(), 0
-    job = prepare_job(workload.config, launch.ranks)
+    job = prepare_job(workload.request, launch.ranks)
     with connect(launch, job.layout) as topology:
         training = Training(job, topology)
 
@@ -175,7 +175,7 @@ def _price_baseline(
 ) -> dict[str, Any] | None:
     """At its best micro-batch size. None if even one sample does not fit."""
     launch, results = Launch.from_environment(), []
-    job = prepare_job(workload.config, launch.ranks)
+    job = prepare_job(workload.request, launch.ranks)
     samples_per_rank = job.config.train.global_batch // launch.ranks
     with connect(launch, job.layout) as topology:
         try:

@@ -72,7 +72,9 @@ def measure(engine: Engine, prompts: Sequence[Sample], decoding: Decoding) -> di
 
 def halfway_threshold(engine: Engine, prompt: Sample, decoding: Decoding) -> float:
     """Random weights settle at their own pace. This lets a prompt leave about halfway."""
-    states = engine.trajectory(prompt, decoding.changed(depth=max(2, decoding.depth // 2)))
+    states = engine.trajectory(
+        prompt, decoding.changed(depth=max(2, decoding.depth_for(engine.model.config) // 2))
+    )
     return norm_diff(states[-1], states[-2]).mean().item()
 
 

@@ -29,6 +29,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     # The paper's own rate would barely move fresh weights.
     arguments.overrides = [
         "depth.fixed=32",
+        "model.vision.taps=[]",  # At this depth no cue merger would learn.
         "train.lr=1e-3",
         f"train.steps={arguments.steps}",
         *arguments.overrides,
@@ -40,7 +41,6 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     cosines = {
         name: torch.cosine_similarity(gradient.double(), rounded[name].double(), dim=0, eps=1e-30).item()
         for name, gradient in exact.items()
-        if gradient.any()  # At this depth the cue mergers have none.
     }
     last = {"bf16": fmean(exact_losses[-LAST_STEPS:]), "fp8": fmean(rounded_losses[-LAST_STEPS:])}
     return {
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _train(workload: Workload, topology: Topology) -> tuple[dict[str, Tensor], list[float]]:
-    training = Training(prepare_job(workload.config, 1), topology)
+    training = Training(prepare_job(workload.request, 1), topology)
     sharded = training.trainer.sharded
     works = training.prefetcher.stream(range(1, workload.steps + 1))
     losses = [training.step(works)["loss"]]

@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _predict_ring(workload: Workload, alone: dict[str, Any]) -> float:
     """The planner is told what one rank sustained, and nothing about the ring."""
-    job = prepare_job(workload.config, 1)
+    job = prepare_job(workload.request, 1)
     rate = alone["compute_tflops"] * 1e12
     hardware = typical_hardware("cuda" if torch.cuda.is_available() else "cpu", job.config).sustaining(rate)
     order, batch = job.corpus.order(job.config.run.seed), job.config.train.global_batch

@@ -20,7 +20,7 @@ from hive_mega.train.loop import Training
 
 def time_training(workload: Workload) -> dict[str, Any]:
     launch = Launch.from_environment()
-    job = prepare_job(workload.config, launch.ranks)
+    job = prepare_job(workload.request, launch.ranks)
     with connect(launch, job.layout) as topology:
         return time_steps(warmed_up(job, topology)[0], range(2, workload.steps + 2))
 

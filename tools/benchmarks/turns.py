@@ -108,7 +108,7 @@ def _host_memory_taken(job: Job, device: torch.device) -> Iterator[None]:
 
 def _connected(workload: Workload) -> tuple[Job, Topology]:
     launch = Launch.from_environment()
-    job = prepare_job(workload.config, launch.ranks)
+    job = prepare_job(workload.request, launch.ranks)
     return job, _for_good.enter_context(connect(launch, job.layout))
 
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hive_mega.config import Config, load_config
+from hive_mega.config import Config, Request
 from hive_mega.data.preprocess import preprocess
 from hive_mega.data.sample import Encoding
 from hive_mega.data.tiling import choose_grid
@@ -69,8 +68,12 @@ class Workload:
     steps: int
     overrides: tuple[str, ...]
 
-    def config(self, inherited: Mapping[str, Any] | None = None) -> Config:
-        return load_config("paper", self.stage, None, self.overrides, inherited)
+    @property
+    def request(self) -> Request:
+        return Request.parse("paper", self.stage, overrides=self.overrides)
+
+    def config(self) -> Config:
+        return self.request.config()
 
     def changed(self, *overrides: str) -> "Workload":
         return Workload(self.stage, self.steps, (*self.overrides, *overrides))

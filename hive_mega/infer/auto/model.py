@@ -10,6 +10,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 from hive_mega.data.sample import Sample
+from hive_mega.errors import UserError
 from hive_mega.infer.auto.config import HiveConfig
 from hive_mega.infer.decoding import Decoding
 from hive_mega.infer.engine import Engine
@@ -31,7 +32,7 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         tiles: Tensor | None = None,
-        depth: int = 32,
+        depth: int | None = None,
         initial_state: Tensor | None = None,
     ) -> CausalLMOutput:
         """Rows may be padded on either side. `initial_state` counts a row's positions without its padding."""
@@ -46,7 +47,7 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         attention_mask: Tensor | None = None,
         tiles: Tensor | None = None,
         *,
-        do_sample: bool = False,
+        do_sample: bool | None = None,
         temperature: float = 1.0,
         eos_token_id: int | list[int] | None = None,
         pad_token_id: int | None = None,
@@ -54,9 +55,15 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         **settings: Any,
     ) -> Tensor:
         """By our engine, whose cache transformers' loop cannot hold. `settings` are `Decoding`'s."""
+        if "stop" in settings:
+            raise UserError("stop needs a tokenizer; use eos_token_id, or hive_mega.Generator")
+        if do_sample is None and (temperature not in (0, 1) or settings.keys() & {"top_k", "top_p"}):
+            raise UserError("temperature, top_k and top_p have no effect without do_sample=True")
         defaults: Any = self.generation_config
         seed = int(torch.randint(2**62, ())) if do_sample else 0
-        decoding = Decoding.checked(**{"seed": seed, "temperature": temperature * do_sample} | settings)
+        decoding = Decoding.checked(
+            **{"seed": seed, "temperature": temperature if do_sample else 0} | settings
+        )
         stop_ids = np.ravel(defaults.eos_token_id if eos_token_id is None else eos_token_id).tolist()
         prompts, grown = self._prompts(input_ids, attention_mask, tiles), {}
         if streamer:

@@ -1,6 +1,7 @@
 """HIVE as an lmms-eval model."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, groupby
 from typing import Any
@@ -20,7 +21,7 @@ from hive_mega.infer.ranks import join_ranks
 
 
 class Hive(lmms):
-    """`settings` are `Decoding`'s. Batches fit the memory, so lmms-eval's `batch_size` is not used."""
+    """`settings` are `Decoding`'s. Batches fit the memory, up to a `batch_size` above 1."""
 
     def __init__(
         self,
@@ -35,6 +36,8 @@ class Hive(lmms):
     ) -> None:
         super().__init__()
         self.decoding = Decoding.checked(**settings)
+        if str(batch_size).isdigit() and int(str(batch_size)) > 1:  # lmms-eval passes 1 unasked.
+            max_batch_size = max_batch_size or int(str(batch_size))
         self._rank, self._world_size = join_ranks()
         if not isinstance(pretrained, Generator):
             pretrained = Generator.from_pretrained(
@@ -50,11 +53,18 @@ class Hive(lmms):
         self.depths: dict[tuple[str, int, int], list[int]] = {}
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        texts = []
+        texts, repeats = [], defaultdict[tuple[str, int], Iterator[int]](count)
+
+        def index(request: Instance) -> int:
+            """The same on any number of ranks, and another for each repeat of a document."""
+            document, task, _ = request.args[-3:]
+            return next(repeats[task, document]) * 2**32 + document
+
         for window in self._windows(requests):
             for options, group in groupby(window, key=lambda request: request.args[1]):
                 alike = list(group)
-                answers = self.generator.answer_all(map(self._encode, alike), self._decoding(options))
+                prompts, decoding = map(self._encode, alike), self._decoding(options)
+                answers = self.generator.answer_all(prompts, decoding, map(index, alike))
                 for request, answer in zip(alike, answers, strict=True):
                     self._note(request, answer.depths)
                     texts.append(answer.text)
@@ -84,7 +94,7 @@ class Hive(lmms):
         answers: Sequence[str] = []
         for number in count(1):
             [answer] = self.generator.answer_all(
-                [self.generator.encode(text, images or ())], self._decoding(options)
+                [self.generator.encode(text, images or ())], self._decoding(options), [request.args[-3]]
             )
             self._note(request, answer.depths)
             images, text, is_over, answers, notes = next_round(

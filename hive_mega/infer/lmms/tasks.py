@@ -76,7 +76,9 @@ class Tasks:
                 paper = BENCHMARKS.get(task)
                 metric = paper.metric if paper else next(iter(metrics))
                 score = metrics[metric] / (paper.full_marks if paper else 1)
-                results.append(make_result(task, metric, score, decoding, depths) | {"metrics": metrics})
+                documents = {document for owner, document, _ in noted if owner == task}
+                more = {"questions": len(documents), "metrics": metrics}
+                results.append(make_result(task, metric, score, decoding, depths) | more)
         return results
 
     @contextmanager

@@ -1,0 +1,111 @@
+"""Going on from a run's past, in its own folder or in a branch: what stands, and what may change."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hive_mega.config import Config, Request, describe_differences, settings_of
+from hive_mega.errors import UserError
+from hive_mega.model.checkpoint import Checkpoint, list_checkpoints
+from hive_mega.schedule.layout import possible_layouts
+from hive_mega.train.run_folder import RunFolder
+from hive_mega.train.run_record import RunRecord
+from hive_mega.train.starting_weights import fingerprints
+
+# These decide what a step computes, so a run that changed one would be another run.
+IDENTITY = (
+    *("model.backbone.", "model.vision.", "depth."),
+    *("train.global_batch", "train.parts", "run.seed", "data.shuffle_window"),
+)
+ORIGINS = ("model.init", "model.vision_init", "run.branch_from")
+# These change the weights that the remaining steps lead to.
+TUNING = (
+    *("train.lr", "train.vision_lr_factor", "train.warmup", "train.betas"),
+    *("train.weight_decay", "train.clip", "precision"),
+)
+BRANCH_ADVICE = "to go back to one of its checkpoints, add run.branch_from=CHECKPOINT"
+
+
+@dataclass(frozen=True)
+class Past:
+    run: RunFolder  # Whose steps they were.
+    record: RunRecord
+    standing: dict[str, Any]  # The settings that hold where the command is silent.
+
+    def config(self, request: Request, ranks: int) -> Config:
+        self._check_stage(request)
+        config = request.config(self.standing)
+        if not _layout_suits(config, ranks):  # It belonged to the earlier job's ranks.
+            left_out = {key: value for key, value in self.standing.items() if not key.startswith("parallel.")}
+            config = request.config(left_out)
+        settings, old = settings_of(config), self.record.settings
+        identity = {key: value for key, value in old.items() if key.startswith(IDENTITY)}
+        if differences := describe_differences(identity, settings):
+            raise self._another_run(differences)
+        for key in ORIGINS:
+            if settings[key] != old[key] or key in request.given:
+                self._check_origin(key, settings[key])
+        # The record keeps the names under which they were read.
+        return request.changed({key: old[key] for key in ORIGINS}).config(settings)
+
+    def check_data(self, fingerprint: str, source: str | None) -> None:
+        if fingerprint != self.record.data:
+            first = self.record.settings["data.train"]
+            raise self._another_run(f"data is what {first} held then, and {source} holds other data")
+
+    def check_finished_alike(self, config: Config) -> None:
+        tuning = {key: self.record.settings[key] for key in TUNING}
+        if differences := describe_differences(tuning, settings_of(config)):
+            raise UserError(
+                f"{self.run.path} has finished, and its {differences}. Raise train.steps to go on, or "
+                f"choose another run.dir; {BRANCH_ADVICE}"
+            )
+
+    def _check_stage(self, request: Request) -> None:
+        known = {"--recipe": self.record.recipe, "--stage": self.record.stage}
+        asked = {"--recipe": request.recipe, "--stage": request.stage}
+        if self.record.stage and (differences := describe_differences(known, asked)):
+            raise self._another_run(differences)
+
+    def _check_origin(self, key: str, source: str | None) -> None:
+        """Weights are known by their content, since folders are moved, and made anew under one name."""
+        first = self.record.settings[key]
+        if key == "model.init" and self.record.start and source and (found := fingerprints(source)):
+            if self.record.start not in found:
+                raise self._another_run(f"{key} was {first} as it was then, and {source} holds other weights")
+        elif not _same_place(source, first):
+            raise self._another_run(f"{key} is {first}, not {source}")
+
+    def _another_run(self, difference: str) -> UserError:
+        return UserError(
+            f"{self.run.path} holds another run: its {difference}. Leave that out to continue it, or start "
+            f"anew in another run.dir" + (f"; {BRANCH_ADVICE}" if "model.init" in difference else "")
+        )
+
+
+def find_past(run: RunFolder, request: Request) -> Past | None:
+    if record := run.record():
+        return Past(run, record, record.settings | run.written_settings())
+    if not (source := request.given.get("run.branch_from")):
+        return None
+    parent = RunFolder(Path(source).absolute().parent.parent)
+    if Path(source).absolute() not in list_checkpoints(parent.path) or not (record := parent.record()):
+        examples = list_checkpoints(Path(source)) or list_checkpoints(parent.path)
+        raise UserError(
+            f"run.branch_from={source} is not a checkpoint in a run's folder"
+            + (f"; there are {', '.join(map(str, examples[-5:]))}" if examples else "")
+        )
+    record = record.after(Checkpoint(Path(source)).record.step)
+    settings = record.settings | {"run.branch_from": source}
+    return Past(parent, record.model_copy(update={"settings": settings}), settings)
+
+
+def _layout_suits(config: Config, ranks: int) -> bool:
+    parallel = config.parallel
+    layouts = possible_layouts(ranks, config.model.backbone, parallel.placement == "literal")
+    return any((each.tensor, each.stages) == (parallel.tensor, parallel.pipeline) for each in layouts)
+
+
+def _same_place(first: str | None, second: str | None) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second) if first and second else not (first or second)

@@ -1,0 +1,43 @@
+"""What a run is, and each change that its settings went through. It is stored as run.json."""
+
+from typing import Any, Self
+
+from hive_mega.config import Settings
+
+
+class Change(Settings):
+    step: int  # The first that is taken with the new value.
+    setting: str
+    old: Any
+    new: Any
+
+
+class RunRecord(Settings):
+    """Versions before 0.3.0 stored only the first two fields."""
+
+    id: str
+    data: str  # The training set's fingerprint.
+    recipe: str | None = None
+    stage: int | None = None
+    start: str | None = None  # The fingerprint of model.init's weights.
+    changes: tuple[Change, ...] = ()
+    settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+
+    def changes_to(self, settings: dict[str, Any], step: int) -> list[Change]:
+        return [
+            Change(step=step, setting=key, old=old, new=settings[key])
+            for key, old in self.settings.items()
+            if settings[key] != old
+        ]
+
+    def continued(self, settings: dict[str, Any], done: int) -> Self:
+        """Steps past `done` are about to be taken again, so a later change holds from there."""
+        earlier = (each.model_copy(update={"step": min(each.step, done + 1)}) for each in self.changes)
+        changes = (*earlier, *self.changes_to(settings, done + 1))
+        return self.model_copy(update={"settings": settings, "changes": changes})
+
+    def after(self, step: int) -> Self:
+        """As it was when that step had been taken."""
+        undone = {each.setting: each.old for each in reversed(self.changes) if each.step > step}
+        changes = tuple(each for each in self.changes if each.step <= step)
+        return self.model_copy(update={"settings": self.settings | undone, "changes": changes})
