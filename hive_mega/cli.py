@@ -20,7 +20,7 @@ from hive_mega.commands import (
 from hive_mega.commands.parsing import Parser, report_overridden
 from hive_mega.console import configure_console, outliving_readers, reported_once
 from hive_mega.errors import UserError, file_errors_explained
-from hive_mega.parallel.launcher import Launch, prepare_libraries
+from hive_mega.parallel.launcher import Launch, prefer_expandable_segments
 
 COMMANDS = {
     "demo": demo,
@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with reported_once(speaks):
         arguments = parse_arguments(words)
     configure_console(speaks)
-    prepare_libraries()
+    prefer_expandable_segments()
     try:
         with outliving_readers(), file_errors_explained():
             report_overridden(words, arguments)

@@ -1,9 +1,6 @@
 """Slips on the command line, whatever the command."""
 
 import argparse
-import os
-import subprocess
-import sys
 
 import pytest
 
@@ -55,13 +52,3 @@ def test_what_is_overridden_or_idle_is_named_and_all_files_count(world, tmp_path
     idle = [line.rpartition(": ")[2] for line in out.splitlines() if line.startswith("# no effect")]
     assert idle == ["depth.mean, depth.sigma", "valid.depths, valid.samples", "data.max_tiles"]
     assert [line.split()[0] for line in err.splitlines()] == ["--stage", "train.steps"]
-
-
-def test_openmp_gets_a_short_spin_unless_the_user_chose():
-    """As libgomp itself reports it, so the setting came before torch was loaded."""
-    command = [sys.executable, "-m", "hive_mega", "generate", "no/such/folder", "--prompt", "a"]
-    clean = {key: value for key, value in os.environ.items() if "OMP_" not in key}
-    for own, spins in (({}, "1000"), ({"OMP_WAIT_POLICY": "passive"}, "0")):
-        environment = clean | own | {"OMP_DISPLAY_ENV": "verbose"}
-        shown = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
-        assert f"GOMP_SPINCOUNT = '{spins}'" in shown

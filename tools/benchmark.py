@@ -8,7 +8,7 @@ from hive_mega.commands.parsing import Parser
 from hive_mega.config import flatten
 from hive_mega.console import configure_console
 from hive_mega.errors import UserError
-from hive_mega.parallel.launcher import prepare_libraries
+from hive_mega.parallel.launcher import prefer_expandable_segments
 from hive_mega.paths import local_path
 
 NAMES = (
@@ -27,7 +27,7 @@ NAMES = (
 
 # Here, so that spawned ranks have them before they import the libraries.
 configure_console()
-prepare_libraries()
+prefer_expandable_segments()
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ from hive_mega.infer.batching import (
 )
 from hive_mega.infer.decoding import Decoding
 from hive_mega.infer.sampling import pick_tokens
+from hive_mega.kernels.crowding import share_cores
 from hive_mega.kernels.linear import ResidentLinear
 from hive_mega.model.hive import HiveModel
 from hive_mega.seeds import Stream, derive_seed
@@ -46,6 +47,8 @@ class Engine:
         self.model, self.batch_size, self.memory = model, batch_size, memory
         self.backbone = model.config.backbone
         self._drawn: dict[int, Tensor] = {}
+        if self.device.type == "cpu" and torch.get_num_threads() > 1:
+            share_cores()
 
     @property
     def device(self) -> torch.device:

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from hive_mega.kernels.crowding import share_cores
+
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From malloc.h.
 
 
@@ -25,3 +27,5 @@ def use_threads(count: int) -> None:
     torch.set_num_threads(count)
     with ThreadPoolExecutor(1) as other:
         other.submit(torch.set_num_threads, 1).result()
+    if count > 1:
+        share_cores()

@@ -4,9 +4,6 @@ import os
 import subprocess
 from dataclasses import dataclass
 
-# Before a waiting thread sleeps. With OpenMP's 300,000, it holds the core that another job's thread needs.
-OPENMP_SPINS = 1000
-
 
 @dataclass(frozen=True)
 class Launch:
@@ -50,9 +47,7 @@ def _meet_on_first_slurm_node() -> None:
     env.setdefault("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 10000))
 
 
-def prepare_libraries() -> None:
-    """Call before importing torch, which reads these once. What the user has set stands."""
-    if "PYTORCH_ALLOC_CONF" not in os.environ:  # No two micro-batches are of one size, which fragments.
+def prefer_expandable_segments() -> None:
+    """Call before importing torch. No two micro-batches are of one size, which fragments fixed segments."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", str(OPENMP_SPINS))

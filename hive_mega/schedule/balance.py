@@ -9,7 +9,7 @@ import numpy as np
 
 EVENING_TRIES = 8
 # Each search looks at a bounded part, so that planning takes time in proportion to the batch.
-SWAP_PARTNERS = 128  # The cheapest groups.
+SWAP_PARTNERS = 64  # Of the groups, in turns.
 SWAP_CANDIDATES = 16  # Of a group's items, spread over their costs.
 OPEN_BINS = 32  # The newest.
 
@@ -25,27 +25,31 @@ def balance(costs: np.ndarray, groups: int) -> list[np.ndarray]:
     members = [np.array(items, dtype=np.int64) for items in filling]
     candidates = [items[:: len(items) // SWAP_CANDIDATES + 1] for items in members]  # Views.
     loads.sort()
-    for _ in range(2 * groups if len(costs) > groups > 1 else 0):
-        if not _relieve_dearest(costs, candidates, loads):
+    stride, failures = -(-groups // SWAP_PARTNERS), 0
+    for turn in range(2 * groups if len(costs) > groups > 1 else 0):
+        partners = range(turn % stride, groups - 1, stride)
+        failures = 0 if _relieve_dearest(costs, candidates, loads, partners) else failures + 1
+        if failures == stride:
             break
     return [np.sort(items) for items in members]
 
 
-def _relieve_dearest(costs: np.ndarray, members: list[np.ndarray], loads: list[tuple[float, int]]) -> bool:
-    """Make the swap that lowers the dearest group most, if one does. `loads` stays sorted."""
-    (most, dearest), partners = loads[-1], loads[: min(SWAP_PARTNERS, len(loads) - 1)]
-    offers = [members[group] for _, group in partners]
+def _relieve_dearest(
+    costs: np.ndarray, members: list[np.ndarray], loads: list[tuple[float, int]], partners: range
+) -> bool:
+    """Make the swap that lowers the dearest group most, if one does. `partners` index the sorted `loads`."""
+    (most, dearest), offers = loads[-1], [members[loads[partner][1]] for partner in partners]
     sizes = [len(offer) for offer in offers]
     moved = costs[members[dearest], None] - costs[np.concatenate(offers)]
-    gains = np.minimum(moved, most - np.repeat([load for load, _ in partners], sizes) - moved)
+    gains = np.minimum(moved, most - np.repeat([loads[partner][0] for partner in partners], sizes) - moved)
     own, other = divmod(int(gains.argmax()), gains.shape[1])
     if gains[own, other] <= 1e-4 * most:
         return False
-    partner, shift = bisect_right(list(accumulate(sizes)), other), float(moved[own, other])
-    offer, place = offers[partner], other - sum(sizes[:partner])
+    chosen, shift = bisect_right(list(accumulate(sizes)), other), float(moved[own, other])
+    offer, place = offers[chosen], other - sum(sizes[:chosen])
     members[dearest][own], offer[place] = offer[place], members[dearest][own]
     loads.pop()
-    load, group = loads.pop(partner)
+    load, group = loads.pop(partners[chosen])
     insort(loads, (most - shift, dearest))
     insort(loads, (load + shift, group))
     return True

@@ -139,7 +139,7 @@ def test_an_export_replaces_nothing_and_a_failed_one_leaves_nothing(world, expor
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 3}, "newer hive-mega"), ({"hive": {"depth": 1}}, "setting: loops")],
+    [({"format_version": 3}, "newer hive-mega"), ({"hive": {"loops": 1}}, "setting: loops")],
 )
 def test_an_export_that_is_not_understood_is_refused(export, tmp_path, change, message):
     (tmp_path / "config.json").write_text(

@@ -70,7 +70,10 @@ def _growth(case: Callable[[int], Work], factor: int) -> dict[str, float]:
 
 
 def _planning(batch: int, layout: Layout, *overrides: str) -> Work:
-    config = load_config("paper", 3, None, [f"train.global_batch={batch}", *overrides])
+    # A shared draw would make the two sizes differ in depth too.
+    config = load_config(
+        "paper", 3, None, [f"train.global_batch={batch}", "depth.draw=per_sample", *overrides]
+    )
     planner, lengths = create_planner(config, layout, H100), draw_lengths(config, batch)
     return lambda: planner.plan_replica(
         planner.plan_step(np.arange(batch), lengths, draw_depths(config, 1)), 0
