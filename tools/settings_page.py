@@ -9,8 +9,17 @@ INTRODUCTION = """\
 # Settings
 
 A value comes from the default below, then the recipe (`hive_mega/recipes/`), then the shape of any
-pretrained weights, then `--config FILE.yaml`, then `KEY=VALUE` on the command line. Lists are written
-`[1,2]` and none is `null`. `--dry-run` prints the result. `python tools/settings_page.py` writes this page.
+pretrained weights or [the run that is resumed](cluster.md#resuming), then each `--config FILE.yaml`, then
+`KEY=VALUE` on the command line. Lists are written `[1,2]` and none is `null`. `--dry-run` prints the result.
+`python tools/settings_page.py` writes this page.
+
+| Slip | What happens |
+| --- | --- |
+| An empty value of any key or option, or a key twice in one file | Refused |
+| A key or option twice on the command line | The last counts, and a line says so |
+| A path that starts with `~` | It is the home folder. A `$VARIABLE` that no shell expanded is refused |
+| A setting that the others leave without effect | Named at the start, and by `--dry-run` |
+| Past a depth of 4,096, 1,024 tiles, 256 blocks in a part or a batch of 262,144 | Refused |
 
 | Key | Default | Meaning |
 | --- | --- | --- |
