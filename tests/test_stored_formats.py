@@ -11,8 +11,10 @@ import pytest
 import torch
 
 from hive_mega import HiveModel, cli
-from hive_mega.config import DataConfig
+from hive_mega.config import DataConfig, Request, load_config
 from hive_mega.data.corpus import Corpus
+from hive_mega.errors import UserError
+from hive_mega.train.job import prepare_job
 from tests.support.ranks import run_ranks
 from tests.support.world import read_metrics
 
@@ -48,3 +50,13 @@ def test_the_run_resumes(stored):
     assert [line["loss"] for line in read_metrics(folder / "run")] == pytest.approx(
         expected["losses"], rel=1e-3
     )
+
+
+def test_the_run_keeps_its_settings_and_its_stage(stored):
+    folder, _ = stored
+    paths = [f"data.train={folder / 'data'}", f"run.dir={folder / 'run'}"]
+    saved = load_config("tiny", 3, folder / "run" / "config.yaml")
+    config = prepare_job(Request.parse("tiny", 3, overrides=paths), ranks=1).config
+    assert (config.train, config.depth, config.checkpoint.minutes) == (saved.train, saved.depth, None)
+    with pytest.raises(UserError, match="seems to hold stage"):
+        prepare_job(Request.parse("tiny", 1, overrides=paths), ranks=1)

@@ -4,10 +4,12 @@ from hive_mega.config.base import Settings
 from hive_mega.config.data import MAX_TILES, DataConfig
 from hive_mega.config.depth import MAX_DEPTH, PAPER_DEPTH, Depth, DepthConfig
 from hive_mega.config.loading import (
+    ORIGINS,
     RECIPES,
     REQUIRED,
     STAGES,
     Request,
+    checked_settings,
     config_from,
     describe_differences,
     fields,
@@ -22,6 +24,7 @@ from hive_mega.config.training import Config, Precision, Recompute, TrainConfig
 __all__ = [
     "MAX_DEPTH",
     "MAX_TILES",
+    "ORIGINS",
     "PAPER_DEPTH",
     "PATCHES_PER_TOKEN_SIDE",
     "RECIPES",
@@ -39,6 +42,7 @@ __all__ = [
     "Settings",
     "TrainConfig",
     "VisionConfig",
+    "checked_settings",
     "config_from",
     "cue_taps",
     "describe_differences",

@@ -1,6 +1,7 @@
 """From a recipe and what the user gave to one `Config`."""
 
 import difflib
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -21,6 +22,7 @@ from hive_mega.paths import expanded, refuse_url
 RECIPES = ("tiny", "small", "paper")
 STAGES = (1, 2, 3)
 REQUIRED = "???"  # In a recipe: a value that only the user can give.
+ORIGINS = ("model.init", "model.vision_init", "run.branch_from")
 LOCAL_PATHS = ("run.dir", "run.branch_from", "data.cache_dir")
 SOURCES = ("model.init", "model.vision_init", "data.train", "data.valid", "data.tokenizer")  # Or remote.
 
@@ -38,7 +40,7 @@ class Request:
         cls, recipe: str, stage: int, files: Sequence[Path] = (), overrides: Sequence[str] = ()
     ) -> Self:
         layers = [*map(read_settings_file, files), *map(parse_override, overrides)]
-        given = {key: _checked(key, each[key]) for each in layers for key in each}
+        given = {key: value for each in layers for key, value in checked_settings(each).items()}
         _refuse_impossible(given)
         return cls(recipe, stage, given)
 
@@ -69,6 +71,11 @@ class Request:
 
 def load_config(recipe: str, stage: int, file: Path | None = None, overrides: Sequence[str] = ()) -> Config:
     return Request.parse(recipe, stage, [file] if file else [], overrides).config()
+
+
+def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As a user wrote them, with their paths spelled out."""
+    return {key: _checked(key, value) for key, value in settings.items()}
 
 
 def config_from(settings: Mapping[str, Any]) -> Config:
@@ -129,9 +136,11 @@ def _checked(key: str, value: Any) -> Any:
     try:
         if key in LOCAL_PATHS:
             refuse_url(value)
-        return expanded(value) if key in LOCAL_PATHS + SOURCES else value
+        value = expanded(value) if key in LOCAL_PATHS + SOURCES else value
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
+    # A run's record must say what it started from, whichever folder it is resumed in.
+    return os.path.abspath(value) if key in ORIGINS and Path(value).exists() else value  # noqa: PTH100
 
 
 def _refuse_unknown(key: str) -> None:

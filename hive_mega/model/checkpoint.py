@@ -33,6 +33,7 @@ KINDS = ("weights", "exp_avg", "exp_avg_sq")
 CHUNK_ELEMENTS = 2**20
 MANIFEST = "manifest.json"
 FINISHED = "finished"  # In a run's folder. It holds the last step, and job scripts look for it.
+DIVERGED = "diverged"  # The same, holding the reason.
 
 
 class DamagedCheckpoint(UserError):

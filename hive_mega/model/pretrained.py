@@ -16,7 +16,7 @@ from hive_mega.config import PAPER_DEPTH, ModelConfig
 from hive_mega.console import BarIfSlow
 from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.model import huginn
-from hive_mega.model.checkpoint import Checkpoint, find_checkpoint, finished_steps
+from hive_mega.model.checkpoint import DIVERGED, Checkpoint, find_checkpoint, finished_steps, list_checkpoints
 from hive_mega.model.weights import Weights, open_safetensors
 from hive_mega.paths import expanded
 
@@ -50,6 +50,9 @@ class Pretrained:
 def open_pretrained(source: str | Path) -> Pretrained:
     """A run (its newest checkpoint), a checkpoint, an export, or a Huginn folder or hub name."""
     folder = fetch(source)
+    if (folder / DIVERGED).is_file():
+        saved = ", ".join(map(str, list_checkpoints(folder)[-5:])) or "it has none"
+        raise UserError(f"{folder} has diverged; name one of its checkpoints from before that: {saved}")
     if path := find_checkpoint(folder):
         checkpoint = Checkpoint(path)
         record = checkpoint.record

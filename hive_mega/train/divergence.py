@@ -2,12 +2,17 @@
 
 import math
 
+import torch
+
+from hive_mega.parallel.sharded_model import ShardedModel
 from hive_mega.schedule.depths import draw_depths
 from hive_mega.train.feed import Feed
 from hive_mega.train.trainer import Trainer
 
 SAMPLES = 8  # Or one for each replica.
-TOLERATED_GROWTH = 2  # Of the loss, over the run's first and over that of guessing.
+TOLERATED_GROWTH = 1.5  # Of the loss, over the run's first and over that of guessing.
+# Of the trained weights, where sound ones are far below 1. Norms hide huge ones from the loss.
+TOLERATED_ROOT_MEAN_SQUARE = 3
 
 
 def find_divergence(trainer: Trainer, feed: Feed, step: int, first_loss: float) -> str | None:
@@ -16,6 +21,15 @@ def find_divergence(trainer: Trainer, feed: Feed, step: int, first_loss: float) 
     ids, depths = feed.order.batch(step, config.train.global_batch), draw_depths(config, step)
     loss = trainer.rehearse(feed.work(step, ids[:count], depths[:count], training=True))
     guessing = math.log(config.model.backbone.vocab_rows)
-    if loss <= TOLERATED_GROWTH * max(first_loss, guessing):
-        return None
-    return f"the loss has gone from {first_loss:.3g} to {loss:.3g} after step {step}"
+    if not loss <= TOLERATED_GROWTH * max(first_loss, guessing):
+        return f"the loss has gone from {first_loss:.3g} to {loss:.3g} after step {step}"
+    if not (size := _root_mean_square(trainer.sharded)) <= TOLERATED_ROOT_MEAN_SQUARE:
+        return f"its trained weights have grown to a typical size of {size:.3g} after step {step}"
+    return None
+
+
+def _root_mean_square(sharded: ShardedModel) -> float:
+    pieces = [sharded.piece(name, "weights") for name in sharded.shards if name in sharded.trained]
+    squares = torch.stack([piece.dot(piece) for piece in pieces]).sum().item() if pieces else 0
+    shares = sharded.topology.collect((squares, sum(map(len, pieces))))
+    return math.sqrt(sum(total for total, _ in shares) / sum(count for _, count in shares))

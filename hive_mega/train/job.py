@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from hive_mega.config import Config, ModelConfig, Request, settings_of
+from hive_mega.config import Config, ModelConfig, Request, config_from, settings_of
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.sample import Encoding
 from hive_mega.data.tokenizer import Tokenizer
@@ -53,7 +53,7 @@ class Job:
     @property
     def own_record(self) -> RunRecord | None:
         """As this job found it in its folder. A new branch has only its parent's."""
-        return self.past.record if self.past and self.past.run is self.run else None
+        return self.past.record if self.past and self.past.is_own else None
 
     @property
     def notes(self) -> list[str]:
@@ -62,6 +62,10 @@ class Job:
         notes = list(idle_settings(self.request.departures(config), config, self.corpus, self.valid))
         if self.past and not self.past.record.stage:
             notes.append("no effect, since the run's record names neither: --recipe, --stage")
+        if self.past and (source := self.past.outgrown_init(self.request)):
+            notes.append(f"{source} has gone on since this run started from it")
+        if not self.past and (dropped := self._dropped_settings()):
+            notes.append(f"an earlier start here took no step, so these do not stand: {', '.join(dropped)}")
         return notes
 
     def checkpoints(self) -> list[Path]:
@@ -86,6 +90,16 @@ class Job:
     def initial_weights(self, device: torch.device) -> Weights:
         return initial_weights(self.config, self.model, self.init, device)
 
+    def _dropped_settings(self) -> list[str]:
+        if not (written := self.run.written_settings()):
+            return []
+        earlier, now = settings_of(config_from(written)), settings_of(self.config)
+        return [
+            f"{key}={old}"
+            for key, old in earlier.items()
+            if old != now[key] and key not in self.request.given
+        ]
+
 
 def prepare_job(request: Request, ranks: int) -> Job:
     if not (folder := request.setting("run.dir")):
@@ -102,7 +116,9 @@ def prepare_job(request: Request, ranks: int) -> Job:
     valid = Corpus(config.data.valid, config.data) if config.data.valid else None
 
     # A run that resumes needs nothing of what it started from.
-    init = None if _checkpoints(run, config) else open_init(config.model.init)
+    init = None
+    if not _checkpoints(run, config):
+        init = past.reopen_init(request) if past else open_init(config.model.init)
     if past:
         past.check_data(corpus.fingerprint, config.data.train)
     else:
@@ -129,7 +145,13 @@ def vocabulary_rows(config: Config, corpus: Corpus) -> int:
 
 
 def _checkpoints(run: RunFolder, config: Config) -> list[Path]:
-    return list_checkpoints(run.path) or ([Path(config.run.branch_from)] if config.run.branch_from else [])
+    if (own := list_checkpoints(run.path)) or not (source := config.run.branch_from):
+        return own
+    if not Path(source).is_dir():
+        raise UserError(
+            f"{run.path} has no checkpoint yet, and {source} is gone; branch anew in another run.dir"
+        )
+    return [Path(source)]
 
 
 def _check_steps(job: Job) -> None:
@@ -139,7 +161,7 @@ def _check_steps(job: Job) -> None:
     if not reached and job.config.run.branch_from and step_of(Path(job.config.run.branch_from)) >= steps:
         raise UserError(f"run.branch_from leaves none of the {steps} steps to take; raise train.steps")
     if job.past and finished_steps(run.path) == steps:
-        job.past.check_finished_alike(job.config)
+        job.past.check_finished_alike(job.request, job.config)
     if profiled and profiled > steps and "train.profile" in job.request.given:
         raise UserError(f"train.profile={profiled} is past the run's last step, {steps}")
 

@@ -99,7 +99,8 @@ class Training:
     def _save_if_due(self, progress: Progress, overdue: bool) -> None:
         self.checkpointer.raise_if_failed()
         every = self.config.checkpoint.every
-        if not progress.is_over and (overdue or (every and progress.step % every == 0)):
+        is_due = overdue or (every and progress.step % every == 0)
+        if is_due and not progress.is_over and not progress.skips:  # Or the weights may be to blame.
             self._save(progress)
 
     def _save_last(self, progress: Progress) -> None:
@@ -112,6 +113,9 @@ class Training:
                 )
             first_loss = self.topology.collect(run.first_loss() if self.topology.is_main else None)[0]
             if divergence := find_divergence(self.trainer, self.feed, last, first_loss):
+                if self.topology.is_main:
+                    run.mark_diverged(divergence)
+                self.topology.any(True)  # No rank may end the job before that is written.
                 raise UserError(
                     f"{run.path} has diverged: {divergence}. Try a lower train.lr, in another run.dir; "
                     "run.branch_from=CHECKPOINT keeps the steps up to a sound checkpoint"

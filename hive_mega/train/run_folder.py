@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hive_mega.config import Config, config_from, read_settings_file, settings_of
+from hive_mega.config import Config, checked_settings, config_from, read_settings_file, settings_of
 from hive_mega.errors import UserError
 from hive_mega.files import locked, sync, write_atomically
-from hive_mega.model.checkpoint import FINISHED, finished_steps, list_checkpoints, step_of
+from hive_mega.model.checkpoint import DIVERGED, FINISHED, finished_steps, list_checkpoints, step_of
 from hive_mega.train.run_record import RunRecord
 
 # The last marks a checkpoint.
@@ -30,12 +30,10 @@ class RunFolder:
             for name in (name for name in OWN_NAMES if (self.path / name).exists()):
                 raise UserError(f"{self.path} is not a run, yet holds {name}; choose another run.dir")
             return None
-        if not (self.reached_step() or (self.metrics.exists() and self.metrics.stat().st_size)):
+        record = self._stored_record()
+        has_metrics = self.metrics.exists() and self.metrics.stat().st_size
+        if not (self.reached_step() or has_metrics or record.has_stepped):
             return None
-        try:
-            record = RunRecord.model_validate_json(self._record.read_bytes())
-        except ValueError:
-            raise UserError(f"{self._record} is damaged") from None
         settings = record.settings or self.written_settings()
         if "run.seed" not in settings:
             raise UserError(f"{self._settings} is missing or incomplete")
@@ -43,7 +41,14 @@ class RunFolder:
 
     def written_settings(self) -> dict[str, Any]:
         """config.yaml's, which its owner may have edited."""
-        return read_settings_file(self._settings) if self._settings.exists() else {}
+        if not self._settings.exists():
+            return {}
+        settings = read_settings_file(self._settings)
+        if not self._stored_record().settings:  # Before 0.3.0, these were how none was written.
+            for key, value in settings.items():
+                if value == "" or (key, value) == ("checkpoint.minutes", "30.0"):
+                    settings[key] = None
+        return checked_settings(settings | {"run.dir": str(self.path)})
 
     def check_writable(self) -> None:
         """Now, rather than at the first save."""
@@ -75,7 +80,8 @@ class RunFolder:
         """`lines` are the metrics to keep. A kill between the writes leaves a folder that resumes."""
         if not self._record.exists():
             self._write_record(record)
-        (self.path / FINISHED).unlink(missing_ok=True)
+        for verdict in (FINISHED, DIVERGED):
+            (self.path / verdict).unlink(missing_ok=True)
         write_atomically(self._settings, config.as_yaml(), durable=True)
         self._write_record(record)
         with self.metrics.open("a+b") as file:  # In place where it can be, for those who follow the file.
@@ -111,6 +117,15 @@ class RunFolder:
 
     def finish(self, steps: int) -> None:
         write_atomically(self.path / FINISHED, f"{steps}\n", durable=True)
+
+    def mark_diverged(self, reason: str) -> None:
+        write_atomically(self.path / DIVERGED, f"{reason}\n", durable=True)
+
+    def _stored_record(self) -> RunRecord:
+        try:
+            return RunRecord.model_validate_json(self._record.read_bytes())
+        except ValueError:
+            raise UserError(f"{self._record} is damaged") from None
 
     def _write_record(self, record: RunRecord) -> None:
         write_atomically(self._record, record.model_dump_json(indent=1) + "\n", durable=True)

@@ -1,5 +1,6 @@
 """What a run is, and each change that its settings went through. It is stored as run.json."""
 
+from collections.abc import Collection
 from typing import Any, Self
 
 from hive_mega.config import Settings
@@ -20,6 +21,7 @@ class RunRecord(Settings):
     recipe: str | None = None
     stage: int | None = None
     start: str | None = None  # The fingerprint of model.init's weights.
+    has_stepped: bool = False  # Even if its metrics are empty, as when it starts over without a checkpoint.
     changes: tuple[Change, ...] = ()
     settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
 
@@ -34,10 +36,11 @@ class RunRecord(Settings):
         """Steps past `done` are about to be taken again, so a later change holds from there."""
         earlier = (each.model_copy(update={"step": min(each.step, done + 1)}) for each in self.changes)
         changes = (*earlier, *self.changes_to(settings, done + 1))
-        return self.model_copy(update={"settings": settings, "changes": changes})
+        return self.model_copy(update={"settings": settings, "changes": changes, "has_stepped": True})
 
-    def after(self, step: int) -> Self:
-        """As it was when that step had been taken."""
-        undone = {each.setting: each.old for each in reversed(self.changes) if each.step > step}
-        changes = tuple(each for each in self.changes if each.step <= step)
+    def after(self, step: int, keys: Collection[str]) -> Self:
+        """With these settings as they were when that step had been taken."""
+        later = [each for each in self.changes if each.step > step and each.setting in keys]
+        undone = {each.setting: each.old for each in reversed(later)}
+        changes = tuple(each for each in self.changes if each not in later)
         return self.model_copy(update={"settings": self.settings | undone, "changes": changes})

@@ -71,13 +71,13 @@ def initial_weights(
     return weights
 
 
-def fingerprints(source: str) -> set[str]:
-    """Of a local model, or of each checkpoint of a run, which may have gone on since. Empty if it is gone."""
+def fingerprints(source: str) -> list[str]:
+    """Of a local model, or of each checkpoint of a run, oldest first. Empty if it is gone."""
     try:
         folders = (list_checkpoints(Path(source)) or [Path(source)]) if Path(source).is_dir() else []
-        return {open_pretrained(folder).fingerprint for folder in folders}
+        return [open_pretrained(folder).fingerprint for folder in folders]
     except (UserError, OSError):
-        return set()
+        return []
 
 
 def _with_taps(init: Pretrained, taps: tuple[int, ...]) -> Weights:

@@ -35,7 +35,7 @@ SLIPS = [
     Slip("holds other weights", {"model.init": "{newest}"}),
     Slip("model.init is", {"model.init": "null"}),
     Slip("model.vision_init is None", {"model.vision_init": "timm/another"}),
-    Slip("run.branch_from is None", {"run.branch_from": "{oldest}"}),
+    Slip("a branch needs a run.dir of its own", {"run.branch_from": "{oldest}"}),
     Slip("depth.fixed is None", {"depth.fixed": 32}),
     Slip("less than or equal to 4096", {"valid.depths": "[1000000]"}),
     Slip("--stage is 3, not 2", stage=2),

@@ -9,6 +9,7 @@ import torch
 import zarr
 
 from hive_mega.config import ModelConfig, load_config
+from hive_mega.errors import UserError
 from hive_mega.model import checkpoint
 from hive_mega.model.checkpoint import KINDS, Checkpoint, DamagedCheckpoint, checkpoint_folder
 from hive_mega.model.hive import HiveModel
@@ -158,6 +159,7 @@ def test_non_finite_steps_are_skipped_and_several_stop_the_run(world, interrupte
         ({"train.lr": 1e9, "train.steps": 5}, [], "has diverged"),
         ({"train.lr": 1e9, "train.steps": 1}, [], "has diverged"),
         ({"train.lr": 30, "train.steps": 3}, [], "has diverged"),
+        ({"train.lr": 1e3, "train.steps": 3, "train.parts": "connectors"}, [], "weights have grown"),
         ({"train.steps": 1}, [partial(poison, 1, rank=0)], "no step was finite"),
     ],
 )
@@ -166,6 +168,13 @@ def test_a_run_that_ends_without_a_model_is_neither_finished_nor_saved(
 ):
     assert reason in train(world, tmp_path, 1, settings, plants).refusal()
     assert not saved_steps(tmp_path) and not (tmp_path / "finished").exists()
+
+
+def test_a_diverged_run_is_not_taken_for_a_model(world, interrupted):
+    assert "has diverged" in train(world, interrupted, 2, {"train.lr": 1e9, "checkpoint.every": 1}).refusal()
+    assert saved_steps(interrupted) == [6, 9, 10]
+    with pytest.raises(UserError, match=r"has diverged.*step-00000009"):
+        HiveModel.from_pretrained(interrupted)
 
 
 def test_a_skipped_step_changes_nothing(world, interrupted):

@@ -1,12 +1,23 @@
 """What stands when a run goes on, what its record keeps, and the way back to an earlier checkpoint."""
 
 import json
+import os
 import shutil
+from functools import partial
 
 import yaml
 
 from hive_mega.model.checkpoint import checkpoint_folder
-from tests.cluster.jobs import assert_equals_unbroken, column, contents, run_job, saved_steps, train
+from tests.cluster.jobs import (
+    AtStep,
+    assert_equals_unbroken,
+    column,
+    contents,
+    die,
+    run_job,
+    saved_steps,
+    train,
+)
 
 
 def go_on(run, *words, ranks=1):
@@ -46,7 +57,7 @@ def test_a_branch_goes_on_from_an_earlier_checkpoint_and_its_parent_loses_nothin
     assert "already finished" in go_on(tmp_path / "same", start).succeeded().text
 
     go_on(tmp_path / "gentler", start, "train.lr=1e-5").succeeded()
-    assert changes(tmp_path / "gentler") == [(7, "train.lr", 1e-3, 1e-5)]
+    assert changes(tmp_path / "gentler") == [(7, "checkpoint.keep", 3, 9), (7, "train.lr", 1e-3, 1e-5)]
     assert column(tmp_path / "gentler", "tokens") == column(unbroken, "tokens")
     assert "run.seed is 0" in go_on(tmp_path / "other", start, "run.seed=1").refusal()
     assert contents(finished) == before
@@ -55,10 +66,27 @@ def test_a_branch_goes_on_from_an_earlier_checkpoint_and_its_parent_loses_nothin
 def test_weights_that_were_made_anew_under_the_same_name_are_another_start(world, finished, tmp_path):
     settings = {"model.init": finished, "train.steps": 1}
     train(world, tmp_path / "next", 1, settings).succeeded()
+    train(world, tmp_path / "unsaved", 1, settings | {"checkpoint.every": 0}).succeeded()
     go_on(finished, "train.steps=13").succeeded()
-    assert "already finished" in train(world, tmp_path / "next", 1, settings).succeeded().text
-    shutil.rmtree(checkpoint_folder(finished, 12))
     assert "holds other weights" in train(world, tmp_path / "next", 1, settings).refusal()
+    assert "holds other weights" in go_on(tmp_path / "unsaved", "train.steps=2").refusal()
+    assert (
+        "has gone on since"
+        in train(world, tmp_path / "next", 1, settings | {"train.steps": 2}).succeeded().text
+    )
+    shutil.rmtree(checkpoint_folder(finished, 12))
+    assert (
+        "holds other weights" in train(world, tmp_path / "next", 1, settings | {"train.steps": 3}).refusal()
+    )
+
+
+def test_a_run_that_starts_over_keeps_its_settings_through_a_kill_and_another_folder(world, tmp_path):
+    settings = {"model.init": world.init.name, "train.steps": 2, "checkpoint.every": 0}
+    train(world, tmp_path, 1, settings, [partial(os.chdir, world.folder)]).succeeded()
+    first = column(tmp_path, "loss")[0]
+    train(world, tmp_path, 1, settings | {"model.init": world.init, "train.steps": 3}, [AtStep(1, die)])
+    go_on(tmp_path).succeeded()
+    assert column(tmp_path, "step") == [1, 2, 3] and column(tmp_path, "loss")[0] == first
 
 
 def test_minutes_save_where_steps_do_not(world, tmp_path):
