@@ -45,8 +45,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     # argparse takes only the first run of KEY=VALUE words, and users put options between them.
     if unparsed and ("overrides" not in arguments or any(word.startswith("-") for word in unparsed)):
         parser.error(f"unrecognized arguments: {' '.join(unparsed)}")
-    if unparsed:
-        arguments.overrides += unparsed
+    if "overrides" in arguments:
+        arguments.overrides = [*arguments.overrides, *getattr(arguments, "swallowed", ()), *unparsed]
     return arguments
 
 

@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from hive_mega.commands.inference import MODEL_HELP, add_model_options, open_generator, positive
-from hive_mega.commands.measuring import add_question_options, join_launch, measure, open_exam, write_json
+from hive_mega.commands.measuring import add_question_options, join_launch, measure, open_exams, write_json
 from hive_mega.config import MAX_DEPTH
 from hive_mega.errors import UserError
 from hive_mega.infer.decoding import EXIT_THRESHOLD, STEADY_FACTOR, Decoding
@@ -45,7 +45,13 @@ def run(arguments: argparse.Namespace) -> None:
     fixed = [Decoding.checked(depth=depth, seed=arguments.seed) for depth in sorted(set(arguments.depths))]
     sweep = [*fixed, fixed[-1].changed(exit_threshold=arguments.exit_threshold)]
     is_main = join_launch()
-    exam = open_exam(arguments)
+    from hive_mega.infer.perplexity import Perplexity
+
+    *_, exam = open_exams(arguments)
+    if isinstance(exam, Perplexity):
+        raise UserError(
+            f"the figures are of questions, and {exam.passages[0][0]} is plain text; `eval` takes that"
+        )
     try:
         arguments.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -84,7 +90,7 @@ def _study(model: str, exam: "Exam", sweep: list[Decoding], arguments: argparse.
     else:
         prompt = generator.encode(arguments.prompt, arguments.image)
     latents = study_latents(generator, prompt, sweep[-1])
-    results = list(measure(exam, generator, sweep, heading=model))
+    results = list(measure([exam], generator, sweep, heading=model))
     return {
         "results": [{key: each[key] for key in each if key != "answers"} for each in results],
         "latents": latents,

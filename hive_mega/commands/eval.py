@@ -1,11 +1,11 @@
-"""Measure accuracy at each depth: on your own questions, or on the paper's benchmarks."""
+"""Measure accuracy or perplexity at each depth: on your own data, or on the paper's benchmarks."""
 
 import argparse
 import os
 from pathlib import Path
 
 from hive_mega.commands.inference import MODEL_HELP, add_early_exit, add_model_options, open_generator
-from hive_mega.commands.measuring import add_question_options, join_launch, measure, open_exam, write_json
+from hive_mega.commands.measuring import add_question_options, join_launch, measure, open_exams, write_json
 from hive_mega.errors import UserError
 from hive_mega.infer.decoding import Decoding
 from hive_mega.paths import local_path
@@ -27,10 +27,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         _check_report(arguments.json)
     is_main = join_launch()
-    exam, results = open_exam(arguments), []
+    exams, results = open_exams(arguments), []
     generator = open_generator(arguments.model, arguments)
     as_trained = decoding.changed(depth=generator.engine.model.config.depth)
-    for result in measure(exam, generator, sweep or [as_trained]):
+    for result in measure(exams, generator, sweep or [as_trained]):
         results.append(result)
         if arguments.json and is_main:  # After each, so that a task that fails loses no earlier one.
             write_json(arguments.json, {"results": results})

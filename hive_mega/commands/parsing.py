@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -33,7 +32,7 @@ def report_overridden(words: Sequence[str], arguments: argparse.Namespace) -> No
         if name.startswith("--"):
             if not isinstance(getattr(arguments, name[2:].replace("-", "_"), None), list | bool):
                 values[name].append(value if equals else following)
-        elif equals and "overrides" in arguments and re.fullmatch(r"[\w.]+", name):
+        elif equals and word in getattr(arguments, "overrides", ()):
             values[name].append(value)
     for name, given in values.items():
         if len(set(given)) > 1:

@@ -91,12 +91,11 @@ def run(arguments: argparse.Namespace) -> None:
 def _shape(config: Config) -> dict[str, Any]:
     """Of the weights to start from, if they are at hand. A plan downloads nothing."""
     from hive_mega.model.pretrained import open_pretrained
-    from hive_mega.train.starting_weights import shape_settings
 
     if not config.model.init or config.model.init == REQUIRED:
         return {}
     if Path(config.model.init).is_dir():
-        return shape_settings(open_pretrained(config.model.init))
+        return open_pretrained(config.model.init).shape_settings
     log.info("the plan takes the recipe's shape for %s", config.model.init)
     return {}
 

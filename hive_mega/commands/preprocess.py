@@ -2,32 +2,28 @@
 
 import argparse
 import re
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from hive_mega.commands.reading import add_reading_options, inputs_with_images
 from hive_mega.commands.recipe import add_recipe_arguments, read_request
+from hive_mega.config import Config, Request, describe_differences, flatten, settings_of
 from hive_mega.errors import UserError
-from hive_mega.paths import local_path
+from hive_mega.paths import expanded, local_path
 
-ENCODING_KEYS = ("data.max_tiles", "data.max_tokens", "model.vision.tile_size", "model.vision.patch_size")
+TILE_KEYS = ("model.vision.tile_size", "model.vision.patch_size")
+USED_KEYS = (*TILE_KEYS, "data.max_tiles", "data.max_tokens", "model.init", "model.vision_init")
 MAX_TASKS = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_arguments(parser)
     add = parser.add_argument
-    add("--input", nargs="+", action="extend", required=True, help="files, folders or globs")
-    add("--exclude", action="append", metavar="PATTERN", help="leave out input files, as in '*speech*'")
+    add_reading_options(parser, partial(add, required=True), add)
     add("--output", type=local_path, required=True, metavar="DATA", help="the folder to make")
-    add(
-        "--images",
-        type=local_path,
-        metavar="DIR",
-        help="where image paths start (default: beside each input)",
-    )
-    add("--allow-outside-images", action="store_true", help="follow paths and links out of that folder")
-    add("--tokenizer", metavar="PATH", help="a file, a folder, a hub name or an earlier data set")
-    add("--valid-share", type=float, metavar="SHARE", help="hold this share out, by image, as DATA/valid")
-    add("--max-skipped", type=float, metavar="SHARE", help="stop past this share of bad rows (default: 0.2)")
+    add("--tokenizer", metavar="PATH", help="a file, a folder, a hub name, a model or a data set")
+    add("--valid-share", type=float, metavar="SHARE", help="hold this share out as DATA/valid")
     add("--shard-mib", type=float, metavar="MIB", help="size of a shard (default: 64)")
     add("--seed", type=int, help="seed of the shuffle and the split (default: 0)")
     add("--workers", type=int, help="processes (default: one per core)")
@@ -43,20 +39,21 @@ def run(arguments: argparse.Namespace) -> None:
     from hive_mega.data.pieces import Task
     from hive_mega.data.preprocess import Options, Preprocessing
     from hive_mega.data.preview import draw_preview
+    from hive_mega.data.reading.inputs import Source
     from hive_mega.data.report import summarize
     from hive_mega.data.sample import Encoding
 
-    _take_settings_from_inputs(arguments)
     request = read_request(arguments)
-    config = request.config()
     task = Task(*_parse_task(arguments.task)) if arguments.task else None
     _check_last_step(arguments)
-    given: dict[str, Any] = vars(arguments) | {"tokenizer": arguments.tokenizer or config.data.tokenizer}
+    config, tokenizer = _fitted_to_model(request, arguments.tokenizer)
+    given: dict[str, Any] = vars(arguments) | {"tokenizer": tokenizer, "images": None}
     options = Options(
         **{name: given[name] for name in Options.__dataclass_fields__ if given[name] is not None}
     )
-    job = Preprocessing(arguments.input, arguments.output, Encoding.of(config), options)
-    used = ENCODING_KEYS if arguments.tokenizer else (*ENCODING_KEYS, "data.tokenizer")
+    sources = [Source(*pair) for pair in inputs_with_images(arguments)]
+    job = Preprocessing(sources, arguments.output, Encoding.of(config), options)
+    used = USED_KEYS if arguments.tokenizer else (*USED_KEYS, "data.tokenizer")
     if idle := [key for key in request.departures(config) if key not in used]:
         print(f"no effect on preprocessing: {', '.join(idle)}")
 
@@ -70,17 +67,44 @@ def run(arguments: argparse.Namespace) -> None:
         job.encode(Task())
     report = job.merge(arguments.merge or 1)
     print(f"wrote {arguments.output}\n{summarize(report)}")
-    if report["skipped"] or report["cut"]:
+    if report["examples"] or report["cut"]:
         print(f"{arguments.output / NOTES} lists each skipped or cut row")
     if arguments.preview:
         draw_preview(Corpus(str(arguments.output), config.data), arguments.preview)
 
 
-def _take_settings_from_inputs(arguments: argparse.Namespace) -> None:
-    """--input takes any number of names, so it also swallows the KEY=VALUE settings that follow it."""
-    settings = [name for name in arguments.input[1:] if re.match(r"\w+(\.\w+)+=", name)]
-    arguments.input = [name for name in arguments.input if name not in settings]
-    arguments.overrides = [*arguments.overrides, *settings]
+def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, str | None]:
+    """With the tokenizer and the tiles of the weights that the user names, as training will want them."""
+    from hive_mega.data.tokenizer import Tokenizer
+
+    own = tokenizer or request.given.get("data.tokenizer")
+    source = request.given.get("model.init") or (own if own and _is_our_model(Path(expanded(own))) else None)
+    encoder, dictated = request.given.get("model.vision_init"), {}
+    if encoder:
+        from hive_mega.model.pretrained_encoder import encoder_settings
+
+        dictated = flatten(encoder_settings(encoder), "model.vision.")
+    if source:
+        from hive_mega.model.pretrained import open_pretrained
+
+        model = open_pretrained(source)
+        dictated |= model.shape_settings
+        if Tokenizer.is_in(model.folder):
+            if own and Tokenizer.load(own).fingerprint != Tokenizer.load(model.folder).fingerprint:
+                raise UserError(f"{source} has another tokenizer than {own}; leave one of them out")
+            own = str(model.folder)
+    config = request.config(dictated)
+    tiles = {key: dictated[key] for key in TILE_KEYS if key in dictated}
+    if differences := describe_differences(tiles, settings_of(config)):
+        raise UserError(f"the data would not fit {source or encoder}: its {differences}")
+    return config, own or config.data.tokenizer
+
+
+def _is_our_model(folder: Path) -> bool:
+    """A run, a checkpoint or an export, rather than only a tokenizer's folder."""
+    if any((folder / name).exists() for name in ("checkpoints", "zarr.json")):
+        return True
+    return (folder / "config.json").is_file() and b'"hive"' in (folder / "config.json").read_bytes()
 
 
 def _parse_task(text: str) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Every sample of every piece in one table, from which the splits and their order are drawn."""
+"""Every sample of every piece in one table, from which the splits and their shards are drawn."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,62 +7,91 @@ from typing import Self, TextIO
 
 import numpy as np
 
-from hive_mega.data.layout import COLUMNS, LENGTH_ENTRY
+from hive_mega.data.holding_out import choose_held_out
+from hive_mega.data.layout import COLUMNS, LENGTH_ENTRY, SHARED_BYTES
 from hive_mega.data.pieces import Piece
 from hive_mega.data.report import Tally
-from hive_mega.errors import UserError
 
 PLACE = np.dtype(
     [("lengths", LENGTH_ENTRY), ("piece", "<u4"), ("offset", "<u8"), ("column_sizes", "<u4", len(COLUMNS))]
 )
-LINK = np.dtype([("sample", "<u4"), ("identity", "<u8")])
+LINK = np.dtype([("sample", "<u4"), ("hash", "<u8"), ("size", "<u4")])
+MOST_TOGETHER = 1024  # Samples that lie together for their images' sake. More would crowd out the others.
 
 
 @dataclass
 class Catalogue:
     tally: Tally
     places: np.ndarray
-    links: np.ndarray
+    images: np.ndarray
+    identities: np.ndarray
 
     @classmethod
     def gather(cls, folder: Path, names: Sequence[str], notes: TextIO) -> Self:
         tally, samples = Tally(), 0
-        places, links = [np.empty(0, PLACE)], [np.empty(0, LINK)]
+        places, images, identities = [np.empty(0, PLACE)], [np.empty(0, LINK)], [np.empty(0, LINK)]
         for number, name in enumerate(names):
             piece = Piece.load(folder, name)
             tally.add(piece)
             notes.writelines(f"{note.model_dump_json()}\n" for note in piece.notes)
+            entries = list(enumerate(piece.entries, samples))
             rows = [
                 ((e.tokens, e.supervised, e.tiles, e.checksum), number, e.offset, e.column_sizes)
                 for e in piece.entries
             ]
-            pairs = [(i, identity) for i, e in enumerate(piece.entries, samples) for identity in e.identities]
             places.append(np.array(rows, PLACE))
-            links.append(np.array(pairs, LINK))
+            images.append(np.array([(i, *image) for i, e in entries for image in e.images], LINK))
+            identities.append(np.array([(i, each, 0) for i, e in entries for each in e.identities], LINK))
             samples += len(rows)
-        return cls(tally, np.concatenate(places), np.concatenate(links))
+        return cls(tally, *map(np.concatenate, (places, images, identities)))
 
-    def split(self, valid_share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """The training and the validation samples, each shuffled across all sources."""
-        order = np.random.default_rng(seed).permutation(len(self.places))
-        if not valid_share:
-            return self.places[order], self.places[:0]
-        held = self._hold_out(valid_share, seed)[order]
-        return self.places[order[~held]], self.places[order[held]]
+    def split(self, valid_share: float, seed: int, shard_bytes: int) -> list[list[np.ndarray]]:
+        """The training and the validation samples, by shard, each shuffled across all sources."""
+        random = np.random.default_rng(seed)
+        runs = self._runs()
+        order = np.argsort(random.permutation(runs.max() + 1)[runs], kind="stable")
+        held = np.zeros(len(order), bool)
+        if valid_share:
+            held = choose_held_out(_groups(len(order), self.identities), valid_share, seed)
+        sizes, splits = self._stored_bytes(runs), []
+        for samples in (order[~held[order]], order[held[order]]):
+            ends = np.flatnonzero(np.diff(np.cumsum(sizes[samples]) // shard_bytes)) + 1
+            shards = np.split(samples, ends) if len(samples) else []
+            # So that the rows about one picture are as far apart as in any shuffle of their shard.
+            splits.append([self.places[random.permutation(shard)] for shard in shards])
+        return splits
 
-    def _hold_out(self, share: float, seed: int) -> np.ndarray:
-        """Samples that are joined by shared images, however indirectly, stay on one side."""
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
+    def _runs(self) -> np.ndarray:
+        """A number for each sample. Those that share images mostly have the same, and so share a shard."""
+        groups = _groups(len(self.places), self.images[self.images["size"] > SHARED_BYTES])
+        order = np.argsort(groups, kind="stable")
+        within = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+        runs = np.empty_like(order)
+        runs[order] = np.cumsum(within % MOST_TOGETHER == 0) - 1
+        return runs
 
-        samples = len(self.places)
-        images = samples + np.unique(self.links["identity"], return_inverse=True)[1]
-        nodes = int(images.max()) + 1
-        graph = coo_array((np.ones(len(images), bool), (self.links["sample"], images)), shape=(nodes, nodes))
-        count, groups = connected_components(graph, directed=False)
-        if count < 2:
-            raise UserError("no validation set can be held out: all samples are joined by shared images")
-        candidates = np.random.default_rng([seed, 1]).permutation(count)
-        covered = np.cumsum(np.bincount(groups[:samples])[candidates])
-        taken = np.abs(covered[:-1] - share * samples).argmin() + 1
-        return np.isin(groups[:samples], candidates[:taken])
+    def _stored_bytes(self, runs: np.ndarray) -> np.ndarray:
+        """A run's images count towards the first sample that has them."""
+        images = self.images
+        counted = images["size"] <= SHARED_BYTES
+        counted[
+            np.unique(images["hash"] + runs[images["sample"]].astype(np.uint64), return_index=True)[1]
+        ] = True
+        of_images = np.bincount(images["sample"], images["size"] * counted, len(runs)).astype(np.int64)
+        return self.places["column_sizes"].sum(axis=1, dtype=np.int64) + of_images
+
+
+def _groups(samples: int, links: np.ndarray) -> np.ndarray:
+    """A number for each sample, the same for those that their hashes join, however indirectly."""
+    _, firsts, kinds = np.unique(links["hash"], return_index=True, return_inverse=True)
+    eldest = links["sample"][firsts][kinds]
+    joins = eldest != links["sample"]
+    if not joins.any():
+        return np.arange(samples)
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    edges = (links["sample"][joins], eldest[joins])
+    return connected_components(
+        coo_array((np.ones(joins.sum(), bool), edges), (samples, samples)), directed=False
+    )[1]

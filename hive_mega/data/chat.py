@@ -1,15 +1,20 @@
 """Huginn's chat encoding, with the mask of the tokens that the loss is taken on."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from hive_mega.data.faults import BadRecord, Reason
-from hive_mega.data.records import ASSISTANT, PLACEHOLDER, SYSTEM, USER, Message
-from hive_mega.data.tokenizer import Tokenizer
+from hive_mega.data.records import ASSISTANT, PLACEHOLDER, SYSTEM, USER, Document, Message
+from hive_mega.data.tokenizer import UNFINISHED, Tokenizer
 
 HEADER_NAMES = {SYSTEM: "system", USER: "user", ASSISTANT: "Huginn"}
+# Tokenizers take much memory for a long text. A block ends before a word, where they would split anyway.
+TEXT_BLOCK = re.compile(r".{1,200000}(?:\Z|(?<=\w)(?= \w))|.{1,200000}", re.DOTALL)
+CHARACTER_TOKENS = 4  # The most that one is spelled in.
 
 
 class Tokens(NamedTuple):
@@ -27,11 +32,18 @@ class ChatTemplate:
             for role, name in HEADER_NAMES.items()
         }
 
-    def encode(self, messages: Sequence[Message], image_tokens: Sequence[int], *, prompt: bool) -> Tokens:
+    def encode(
+        self,
+        messages: Sequence[Message],
+        image_tokens: Sequence[int],
+        *,
+        prompt: bool,
+        muted: Collection[int] = (),
+    ) -> Tokens:
         """A whole conversation, or a prompt that ends where the assistant starts to speak."""
         special, sizes = self._special, iter(image_tokens)
         ids, answers = [special.begin_text], []
-        for role, text in messages:
+        for turn, (role, text) in enumerate(messages):
             ids += self._headers[role]
             start = len(ids)
             first, *rest = [text] if role == ASSISTANT else text.split(PLACEHOLDER)
@@ -40,13 +52,31 @@ class ChatTemplate:
                 ids += [special.image_start, *[special.image] * next(sizes), special.image_end]
                 ids += self._plain(words)
             ids.append(special.end_turn)
-            if role == ASSISTANT:
+            if role == ASSISTANT and turn not in muted:
                 answers.append(slice(start, len(ids)))
         ids += self._headers[ASSISTANT] if prompt else [special.end_text]
         supervised = np.zeros(len(ids), bool)
         for answer in answers:
             supervised[answer] = True
         return Tokens(np.array(ids, np.int32), supervised)
+
+    def encode_document(self, document: Document, limit: int) -> Iterator[Tokens]:
+        """In as many samples as it takes. Each starts with begin_text, and all the rest is supervised."""
+        blocks = TEXT_BLOCK.findall(document.text)
+        ids = [*chain.from_iterable(map(self._plain, blocks)), *[self._special.end_text] * document.ends]
+        start = 0
+        while start < len(ids):
+            last = min(start + max(limit - 1, 1), len(ids))
+            ends = range(last, max(start, last - CHARACTER_TOKENS), -1)
+            end = next((end for end in ends if end == len(ids) or self._ends_a_character(ids, end)), last)
+            yield Tokens(
+                np.array([self._special.begin_text, *ids[start:end]], np.int32),
+                np.arange(end - start + 1) > 0,
+            )
+            start = end
+
+    def _ends_a_character(self, ids: list[int], end: int) -> bool:
+        return not self._tokenizer.decode(ids[max(0, end - CHARACTER_TOKENS) : end]).endswith(UNFINISHED)
 
     def _plain(self, text: str) -> list[int]:
         ids = self._tokenizer.encode(text)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 from functools import cached_property
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from hive_mega.data.layout import (
     checksum,
     digest,
     from_columns,
+    with_own_images,
 )
 from hive_mega.data.sample import Sample
 from hive_mega.data.stores import Damaged, FolderStore, RemoteStore
@@ -61,10 +63,9 @@ class Dataset:
     def _parse_manifest(self, content: bytes) -> Manifest:
         try:
             values = json.loads(content)
-            if values["version"] != FORMAT_VERSION:
+            if values["version"] > FORMAT_VERSION:
                 raise UserError(
-                    f"{self.location} has format version {values['version']}, and this release reads "
-                    f"version {FORMAT_VERSION}; preprocess it again"
+                    f"{self.location} has format version {values['version']}; upgrade hive-mega to open it"
                 )
             return Manifest.model_validate(values)
         except (ValueError, KeyError, TypeError):
@@ -107,8 +108,8 @@ def _read_columns(path: Path, shard: ShardEntry, position: int, expected: int) -
     )
     try:
         with np.errstate(over="raise"):
-            columns = reader.get_item(position)
-    except (ValueError, IndexError, ArithmeticError):
+            columns = with_own_images(reader.get_item(position), reader.get_item)
+    except (ValueError, IndexError, ArithmeticError, struct.error):
         raise Damaged from None
     if checksum(columns) != expected:
         raise Damaged

@@ -9,6 +9,8 @@ MAX_RECORD_BYTES = 64 * 2**20
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_PIXELS = 80_000_000
 MAX_SKIPPED = 0.2
+OVERSIZED = f"the limit is {MAX_RECORD_BYTES:,} bytes a row"
+LFS_START = b"version https://git-lfs"
 
 
 class Reason(StrEnum):
@@ -16,6 +18,7 @@ class Reason(StrEnum):
     NO_CONVERSATION = "no conversation"
     MALFORMED = "malformed record"
     TOO_LARGE = "record too large"
+    NO_QUESTION = "no question"
     NO_ANSWER = "no answer"
     ANSWER_PAST_LIMIT = "no answer within max_tokens"
     PLACEHOLDERS = "placeholders do not match images"
@@ -26,12 +29,11 @@ class Reason(StrEnum):
     IMAGE_URL = "image is a URL"
 
 
-LIKELY_CAUSES = {
+LIKELY_CAUSES: dict[str, str] = {
     Reason.BROKEN_JSON: "the input must be a JSON array or have one JSON object a line, in UTF-8",
-    Reason.NO_CONVERSATION: "rows need 'conversations', 'messages', or 'instruction' and 'response'",
     Reason.ANSWER_PAST_LIMIT: "raise data.max_tokens or lower data.max_tiles",
-    Reason.PLACEHOLDERS: "rows must name their images in 'image' or 'images'",
-    Reason.MISSING_IMAGE: "--images must be the folder that the image paths start from",
+    Reason.PLACEHOLDERS: "rows must name their images in 'image', 'images' or --columns image=FIELD",
+    Reason.MISSING_IMAGE: "--images must be the folder or zip file that the image paths start from",
     Reason.BROKEN_IMAGE: "the images may not be fully downloaded",
     Reason.IMAGE_OUTSIDE: "check --images, or pass --allow-outside-images if you trust the input",
     Reason.IMAGE_URL: "images are not downloaded, so fetch them and give their paths",
@@ -39,9 +41,9 @@ LIKELY_CAUSES = {
 
 
 class BadRecord(Exception):
-    def __init__(self, reason: Reason, detail: str = "") -> None:
+    def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason, detail)
-        self.reason, self.detail = reason, detail[:300].encode(errors="backslashreplace").decode()
+        self.reason, self.detail = reason, detail[:600].encode(errors="backslashreplace").decode()
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}" if self.detail else self.reason

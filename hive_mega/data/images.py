@@ -4,38 +4,57 @@ import io
 import stat
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+import pi_heif
+from PIL import ExifTags, Image, PngImagePlugin
 
-from hive_mega.data.faults import MAX_PIXELS, MAX_RECORD_BYTES, BadRecord, Reason
+from hive_mega.data.faults import LFS_START, MAX_PIXELS, MAX_RECORD_BYTES, BadRecord, Reason
+from hive_mega.data.levels import as_eight_bits, deep_colour
+
+pi_heif.register_heif_opener()
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Editors leave megabytes of history there.
 
 # A closed list, since Pillow hands some other formats to outside programs.
-FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF")
+FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "HEIF", "JPEG2000")
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
 
 def read_image(image: Path | bytes) -> bytes:
     if isinstance(image, bytes):
-        _refuse_oversized(len(image))
+        refuse_oversized(len(image))
         return image
     try:
         status = image.stat()
         if not stat.S_ISREG(status.st_mode):
             raise BadRecord(Reason.MISSING_IMAGE, f"{image} is not a file")
-        _refuse_oversized(status.st_size)
+        refuse_oversized(status.st_size)
         return image.read_bytes()
     except OSError as error:
         raise BadRecord(Reason.MISSING_IMAGE, f"{image}: {error.strerror}") from None
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """Upright, in RGB, with transparency on white."""
     with _opened(data) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        return as_seen(image, deep_colour(image, lambda: Image.open(io.BytesIO(data), formats=FORMATS)))
+
+
+def as_seen(image: Image.Image, pixels: Image.Image | None = None) -> Image.Image:
+    """Upright, in RGB, with transparency on white. `pixels` replace the image's own."""
+    image.load()
+    turn, seen = TURNS.get(_orientation(image)), _to_rgb(pixels or image)
+    return seen if turn is None else seen.transpose(turn)
 
 
 def checked_size(data: bytes) -> tuple[int, int]:
@@ -43,18 +62,22 @@ def checked_size(data: bytes) -> tuple[int, int]:
     with _opened(data) as image:
         size = image.size
         # A JPEG decoded at an eighth of its size still reads every byte.
-        shrunk = image.draft(None, (1, 1))
-        sideways = image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS_ORIENTATIONS
-        ImageOps.exif_transpose(image, in_place=True)
+        shrunk = image.format in ("JPEG", "MPO") and image.draft(None, (1, 1))
         _to_rgb(image.crop((0, 0, 1, 1)))
-        if not shrunk:
-            return image.size
-        return (size[1], size[0]) if sideways else size
+        width, height = size if shrunk else image.size
+        return (height, width) if _orientation(image) in SIDEWAYS_ORIENTATIONS else (width, height)
 
 
-def _refuse_oversized(size: int) -> None:
+def refuse_oversized(size: int) -> None:
     if size > MAX_RECORD_BYTES:
         raise BadRecord(Reason.IMAGE_TOO_LARGE, f"{size:,} bytes; the limit is {MAX_RECORD_BYTES:,}")
+
+
+def _orientation(image: Image.Image) -> int:
+    """Of a loaded image. Viewers show one with broken EXIF as it lies."""
+    with suppress(Exception):
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
 
 
 @contextmanager
@@ -68,17 +91,19 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise BadRecord(Reason.IMAGE_TOO_LARGE, f"the limit is {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
-        raise BadRecord(Reason.BROKEN_IMAGE, f"not one of {', '.join(FORMATS)}") from None
+        cause = "a Git LFS pointer" if data.startswith(LFS_START) else f"not a readable {', '.join(FORMATS)}"
+        raise BadRecord(Reason.BROKEN_IMAGE, cause) from None
     except Exception as error:  # Pillow's decoders raise nearly any type on damaged files.
         raise BadRecord(Reason.BROKEN_IMAGE, str(error)) from None
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        # Pillow would clip 16-bit grey to white instead of scaling it.
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these to white instead of scaling them.
         levels = np.asarray(image)
-        grey = np.where(levels == image.info.get("transparency", -1), 255, levels.clip(0, None) >> 8)
-        image = Image.fromarray(grey.clip(0, 255).astype(np.uint8))
+        grey = as_eight_bits(levels)
+        if "transparency" in image.info:
+            grey[levels == image.info["transparency"]] = 255
+        image = Image.fromarray(grey)
     if image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", layer.size, "white")

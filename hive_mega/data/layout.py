@@ -1,6 +1,7 @@
 """What a preprocessed data set looks like on disk."""
 
-from collections.abc import Mapping
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate, pairwise
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from hive_mega.data.chat import Tokens
 from hive_mega.data.sample import Encoding, StoredSample
 from hive_mega.data.tiling import Grid
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 is the same, but never shares an image.
 MANIFEST = "hive-dataset.json"
 LENGTHS = "lengths.npy"
 REPORT = "report.json"
@@ -22,6 +23,8 @@ UNFINISHED_SUFFIX = ".unfinished"
 
 # Sorted, as MDS stores them. All are raw bytes, and readers never take an encoding from the data set.
 COLUMNS = ("grids", "images", "input_ids", "supervised")
+SHARED_BYTES = 1024  # A smaller image is not worth reading another row for.
+POINTER = struct.Struct("<II")  # A row of the shard, and which of its images.
 SHARD_HASH = "xxh128"
 LENGTH_ENTRY = np.dtype([("tokens", "<u4"), ("supervised", "<u4"), ("tiles", "<u4"), ("checksum", "<u4")])
 
@@ -67,11 +70,50 @@ def to_columns(sample: StoredSample) -> dict[str, bytes]:
 
 
 def from_columns(columns: Mapping[str, bytes]) -> StoredSample:
-    grids = np.frombuffer(columns["grids"], "<u4").reshape(-1, 3).tolist()
-    bounds = pairwise(accumulate((size for _, _, size in grids), initial=0))
     ids = np.frombuffer(columns["input_ids"], "<i4").astype(np.int32)
     return StoredSample(
         Tokens(ids, np.frombuffer(columns["supervised"], bool).copy()),
-        [columns["images"][start:stop] for start, stop in bounds],
-        [Grid(across, down) for across, down, _ in grids],
+        _images(columns),
+        [Grid(across, down) for across, down, _ in grids_of(columns).tolist()],
     )
+
+
+def grids_of(columns: Mapping[str, bytes]) -> np.ndarray:
+    """Each image's columns, rows and size."""
+    return np.frombuffer(columns["grids"], "<u4").reshape(-1, 3).copy()
+
+
+def sharing_images(rows: Iterable[dict[str, bytes]]) -> Iterator[dict[str, bytes]]:
+    """One shard's rows as they are stored. An image that an earlier row holds is a pointer, of size 0."""
+    holders: dict[bytes, bytes] = {}
+    for row, columns in enumerate(rows):
+        grids, images = grids_of(columns), _images(columns)
+        for number, image in enumerate(images):
+            own = POINTER.pack(row, number)
+            if (
+                len(image) > SHARED_BYTES
+                and (holder := holders.setdefault(xxhash.xxh128_digest(image), own)) != own
+            ):
+                grids[number, 2], images[number] = 0, holder
+        yield (
+            columns if grids[:, 2].all() else columns | {"grids": grids.tobytes(), "images": b"".join(images)}
+        )
+
+
+def with_own_images(
+    stored: dict[str, bytes], read_row: Callable[[int], dict[str, bytes]]
+) -> dict[str, bytes]:
+    """The inverse, for one row."""
+    if (grids := grids_of(stored))[:, 2].all():
+        return stored
+    images = _images(stored)
+    for number in np.flatnonzero(grids[:, 2] == 0):
+        row, which = POINTER.unpack(images[number])
+        images[number] = _images(read_row(row))[which]
+        grids[number, 2] = len(images[number])
+    return stored | {"grids": grids.tobytes(), "images": b"".join(images)}
+
+
+def _images(columns: Mapping[str, bytes]) -> list[bytes]:
+    sizes = (size or POINTER.size for size in grids_of(columns)[:, 2].tolist())
+    return [columns["images"][start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]

@@ -1,30 +1,37 @@
 """The first pass of preprocessing: each chunk of rows is checked, encoded and kept as a piece.
 
-A piece is a .bin file of the samples' columns and a .json file that describes them. The latter is
+A piece is a .bin file of the samples' columns and images, and a .json file that describes them. The latter is
 written last, so a piece that has one is whole and is not made again.
 """
 
+import os
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-import xxhash
-from more_itertools import chunked
+from more_itertools import constrained_batches
 from pydantic import BaseModel
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from hive_mega.data.chat import ChatTemplate
-from hive_mega.data.containers import embeds_images, read_rows
 from hive_mega.data.faults import BadRecord
-from hive_mega.data.inputs import InputFile
-from hive_mega.data.layout import COLUMNS, checksum, to_columns
+from hive_mega.data.images import checked_size, decode_image
+from hive_mega.data.layout import COLUMNS, checksum, grids_of, to_columns
+from hive_mega.data.reading.inputs import InputFile
+from hive_mega.data.reading.json_rows import JsonText
+from hive_mega.data.records import USER, Document, Record
 from hive_mega.data.sample import Encoding, StoredSample, encode_record
 from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.files import write_atomically
 
 CHUNK_ROWS = 256
 CHUNK_ROWS_WITH_IMAGES = 64
+CHUNK_CHARACTERS = 2**21
+EMBEDDING_KINDS = ("parquet", "arrow", "tar")
+CUT, LOSSY = "cut", "characters lost"
 
 
 class Task(NamedTuple):
@@ -42,11 +49,11 @@ class Chunk(NamedTuple):
     name: str
     file: InputFile
     first_position: int
-    rows: list[tuple[int, Any]]
+    rows: Sequence[tuple[int, Any]]
 
 
 class Note(BaseModel):
-    """A row that was skipped or cut."""
+    """A row that was skipped, or that lost something."""
 
     file: str
     row: int
@@ -62,7 +69,8 @@ class Entry(NamedTuple):
     checksum: int
     offset: int
     column_sizes: list[int]
-    identities: list[int]  # hashes of the images, or of the text where there is none
+    images: list[tuple[int, int]]  # Each file's hash and size.
+    identities: list[int]  # Hashes of what may not be on both sides of a split.
 
 
 class Piece(BaseModel):
@@ -70,8 +78,14 @@ class Piece(BaseModel):
     read: int
     left_out: int = 0
     repeated: int = 0
+    split: int = 0  # Samples past each document's first.
+    unused_fields: dict[str, int] = {}
     notes: list[Note] = []
     entries: list[Entry] = []
+
+    @property
+    def file_number(self) -> int:
+        return int(self.name.partition("-")[0])
 
     @staticmethod
     def load(folder: Path, name: str) -> "Piece":
@@ -81,14 +95,16 @@ class Piece(BaseModel):
 def chunks_of(files: Sequence[InputFile], task: Task) -> Iterator[Chunk]:
     """This task's chunks. Files with images inside are dealt whole, so that only one task reads each."""
     for file_number, file in enumerate(files):
-        whole = embeds_images(file.path)
+        whole = file.kind in EMBEDDING_KINDS
         if whole and file_number % task.total != task.number:
             continue
-        size = CHUNK_ROWS_WITH_IMAGES if whole else CHUNK_ROWS
-        for number, rows in enumerate(chunked(read_rows(file.path), size)):
+        size, position = CHUNK_ROWS_WITH_IMAGES if whole else CHUNK_ROWS, 0
+        batches = constrained_batches(file.rows(), CHUNK_CHARACTERS, size, _characters, strict=False)
+        for number, rows in enumerate(batches):
             if whole or (file_number + number) % task.total == task.number:
                 # Names sort in input order, whichever task made them.
-                yield Chunk(f"{file_number:06}-{number:07}-{task.name}", file, number * size, rows)
+                yield Chunk(f"{file_number:06}-{number:07}-{task.name}", file, position, rows)
+            position += len(rows)
 
 
 @dataclass
@@ -96,55 +112,126 @@ class PieceMaker:
     folder: Path
     tokenizer: Tokenizer
     encoding: Encoding
+    holds_out: bool
 
     def __post_init__(self) -> None:
-        self._template = ChatTemplate(self.tokenizer)
+        self.template = ChatTemplate(self.tokenizer)
 
     def __call__(self, chunk: Chunk) -> Piece:
         description = self.folder / f"{chunk.name}.json"
         if description.exists():
             return Piece.load(self.folder, chunk.name)
-        piece = Piece(name=chunk.name, read=len(chunk.rows))
         with description.with_suffix(".bin").open("wb") as output:
-            for position, (number, row) in enumerate(chunk.rows, chunk.first_position):
-                if not (copies := chunk.file.copies(position)):
-                    piece.left_out += 1
-                elif sample := self._encode(chunk.file, number, row, piece.notes):
-                    piece.entries += [_append(sample, output)] * copies
-                    piece.repeated += copies - 1
+            piece = _PieceWriter(self, chunk, output).write()
         write_atomically(description, piece.model_dump_json())
         return piece
 
-    def _encode(self, file: InputFile, number: int, row: Any, notes: list[Note]) -> StoredSample | None:
-        def note(reason: str, detail: str, *, skipped: bool) -> None:
-            notes.append(Note(file=str(file.path), row=number, skipped=skipped, reason=reason, detail=detail))
 
-        encoding = replace(self.encoding, max_tiles=file.max_tiles) if file.max_tiles else self.encoding
-        try:
-            whole = encode_record(file.record(row), self._template, encoding)
-            sample = whole.shortened(encoding.max_tokens, self.tokenizer.special.image_end)
-        except BadRecord as fault:
-            note(fault.reason, fault.detail, skipped=True)
-            return None
+class _PieceWriter:
+    """An image that several of its rows use is checked and written once."""
+
+    def __init__(self, maker: PieceMaker, chunk: Chunk, output: BinaryIO) -> None:
+        self.maker, self.chunk, self.output = maker, chunk, output
+        self.piece = Piece(name=chunk.name, read=len(chunk.rows))
+        self.encoding = replace(maker.encoding, max_tiles=chunk.file.max_tiles or maker.encoding.max_tiles)
+        self._sizes: dict[bytes, tuple[int, int]] = {}  # These three by the file's digest.
+        self._pixels: dict[bytes, int] = {}
+        self._offsets: dict[bytes, int] = {}
+
+    def write(self) -> Piece:
+        piece, file = self.piece, self.chunk.file
+        for position, (number, row) in enumerate(self.chunk.rows, self.chunk.first_position):
+            if not (copies := file.copies(position)):
+                piece.left_out += 1
+                continue
+            try:
+                record = file.record(row)
+                entries = (
+                    self._document(record) if isinstance(record, Document) else [self._talk(number, record)]
+                )
+            except BadRecord as fault:
+                self._note(number, fault.reason, fault.detail, skipped=True)
+                continue
+            piece.entries += entries * copies
+            piece.repeated += len(entries) * (copies - 1)
+            piece.split += len(entries) - 1
+            self._count_losses(number, record)
+        return piece
+
+    def _talk(self, number: int, record: Record) -> Entry:
+        whole = encode_record(record, self.maker.template, self.encoding, self._measure)
+        sample = whole.shortened(self.encoding.max_tokens, self.maker.tokenizer.special.image_end)
         if len(sample.tokens.ids) < len(whole.tokens.ids):
-            note("cut", f"from {len(whole.tokens.ids)} to {len(sample.tokens.ids)} tokens", skipped=False)
-        return sample
+            self._note(number, CUT, f"from {len(whole.tokens.ids)} to {len(sample.tokens.ids)} tokens")
+        if not self.maker.holds_out:
+            return self._append(sample, [])
+        question = next((text for role, text in record.messages if role == USER), record.messages[-1].text)
+        pictures = [self._pixels[xxh3_128_digest(image)] for image in sample.images]
+        return self._append(sample, pictures or [_identity(question)])
 
+    def _document(self, document: Document) -> list[Entry]:
+        """A row's stays on one side of a split. A text file may be all the data, so it is split anywhere."""
+        whole = [_identity(document.text)] if self.maker.holds_out and not document.is_file else []
+        parts = list(self.maker.template.encode_document(document, self.encoding.max_tokens))
+        return [
+            self._append(StoredSample(part, [], []), whole or [xxh3_64_intdigest(part.ids.tobytes())])
+            for part in parts
+        ]
 
-def _append(sample: StoredSample, output: BinaryIO) -> Entry:
-    columns = to_columns(sample)
-    return Entry(
-        tokens=len(sample.tokens.ids),
-        supervised=int(np.count_nonzero(sample.tokens.supervised)),
-        tiles=sum(grid.tiles for grid in sample.grids),
-        checksum=checksum(columns),
-        offset=output.tell(),
-        column_sizes=[output.write(columns[name]) for name in COLUMNS],
-        identities=[xxhash.xxh3_64_intdigest(part) for part in sample.images or [columns["input_ids"]]],
-    )
+    def _measure(self, image: bytes) -> tuple[int, int]:
+        if (key := xxh3_128_digest(image)) not in self._sizes:
+            if self.maker.holds_out:
+                seen = decode_image(image)
+                self._pixels[key] = xxh3_64_intdigest(seen.tobytes(), seed=seen.width)
+            self._sizes[key] = seen.size if self.maker.holds_out else checked_size(image)
+        return self._sizes[key]
+
+    def _append(self, sample: StoredSample, identities: list[int]) -> Entry:
+        columns, keys = to_columns(sample), [xxh3_128_digest(image) for image in sample.images]
+        for key, image in zip(keys, sample.images, strict=True):
+            if key not in self._offsets:
+                self._offsets[key] = self.output.tell()
+                self.output.write(image)
+        written = columns | {"images": np.array([self._offsets[key] for key in keys], "<u8").tobytes()}
+        return Entry(
+            tokens=len(sample.tokens.ids),
+            supervised=int(np.count_nonzero(sample.tokens.supervised)),
+            tiles=sum(grid.tiles for grid in sample.grids),
+            checksum=checksum(columns),
+            offset=self.output.tell(),
+            column_sizes=[self.output.write(written[name]) for name in COLUMNS],
+            images=[
+                (int.from_bytes(key[:8]), len(image)) for key, image in zip(keys, sample.images, strict=True)
+            ],
+            identities=identities,
+        )
+
+    def _count_losses(self, number: int, record: Record | Document) -> None:
+        for name in record.unused:
+            self.piece.unused_fields[name] = self.piece.unused_fields.get(name, 0) + 1
+        texts = [record.text] if isinstance(record, Document) else [text for _, text in record.messages]
+        if lost := self.maker.tokenizer.lost_characters("".join(texts)):
+            self._note(number, LOSSY, f"the tokenizer has no {''.join(sorted(lost)[:10])!a}")
+
+    def _note(self, number: int, reason: str, detail: str, skipped: bool = False) -> None:
+        file = str(self.chunk.file.path)
+        self.piece.notes.append(Note(file=file, row=number, skipped=skipped, reason=reason, detail=detail))
 
 
 def read_columns(folder: Path, name: str, offset: int, column_sizes: Sequence[int]) -> dict[str, bytes]:
     with (folder / f"{name}.bin").open("rb") as file:
         file.seek(offset)
-        return {column: file.read(size) for column, size in zip(COLUMNS, column_sizes, strict=True)}
+        columns = {column: file.read(size) for column, size in zip(COLUMNS, column_sizes, strict=True)}
+        places = zip(
+            grids_of(columns)[:, 2].tolist(), np.frombuffer(columns["images"], "<u8").tolist(), strict=True
+        )
+        return columns | {"images": b"".join(os.pread(file.fileno(), *place) for place in places)}
+
+
+def _characters(numbered_row: tuple[int, Any]) -> int:
+    _, row = numbered_row
+    return len(row.text) if isinstance(row, JsonText | Document) else 0
+
+
+def _identity(text: str) -> int:
+    return xxh3_64_intdigest(" ".join(unicodedata.normalize("NFC", text).casefold().split()).encode())

@@ -8,9 +8,10 @@ import json
 import os
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,12 @@ from tqdm import tqdm
 
 from hive_mega.data.catalogue import Catalogue
 from hive_mega.data.chat import HEADER_NAMES
-from hive_mega.data.containers import read_rows
-from hive_mega.data.faults import BadRecord, SkipLimit
-from hive_mega.data.inputs import InputFile, find_inputs
+from hive_mega.data.faults import SkipLimit
 from hive_mega.data.layout import FORMAT_VERSION, NOTES, REPORT, UNFINISHED_SUFFIX, VALID_FOLDER, digest
 from hive_mega.data.pieces import Piece, PieceMaker, Task, chunks_of
 from hive_mega.data.pool import parallel_map
-from hive_mega.data.records import PLACEHOLDER
+from hive_mega.data.reading.inputs import InputFile, Source, find_inputs
+from hive_mega.data.records import PLACEHOLDER, Document, Record
 from hive_mega.data.report import Tally
 from hive_mega.data.sample import Encoding
 from hive_mega.data.tokenizer import Tokenizer
@@ -34,6 +34,7 @@ from hive_mega.files import locked, write_atomically
 from hive_mega.paths import local_path
 
 TOKENIZER_TRAINING_ROWS = 10_000
+TOKENIZER_TRAINING_BLOCKS = 40  # Of text files.
 FEWEST_SKIPS_TO_STOP = 50
 SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -41,6 +42,7 @@ SECONDS_BETWEEN_LOG_LINES = 30
 @dataclass(frozen=True)
 class Options:
     exclude: Sequence[str] = ()
+    columns: Sequence[str] = ()
     images: Path | None = None
     allow_outside_images: bool = False
     tokenizer: str | Path | None = None
@@ -62,7 +64,7 @@ class Options:
 
 
 def preprocess(
-    inputs: Sequence[str | Path], output: str | Path, encoding: Encoding, **options: Any
+    inputs: Sequence[str | Path | Source], output: str | Path, encoding: Encoding, **options: Any
 ) -> dict[str, Any]:
     """Make the data set `output` and return its report. The keywords are the fields of `Options`."""
     job = Preprocessing(inputs, local_path(output), encoding, Options(**options))
@@ -73,12 +75,17 @@ def preprocess(
 class Preprocessing:
     """Everything is checked here, before any work."""
 
-    def __init__(self, inputs: Sequence[str | Path], output: Path, encoding: Encoding, options: Options):
+    def __init__(
+        self, inputs: Sequence[str | Path | Source], output: Path, encoding: Encoding, options: Options
+    ):
         self.output, self.encoding, self.options = output.resolve(), encoding, options
         self._limit = SkipLimit(options.max_skipped, FEWEST_SKIPS_TO_STOP)
         if self.output.exists() and (not self.output.is_dir() or any(self.output.iterdir())):
             raise UserError(f"{output} already exists and is never overwritten; choose another --output")
-        self.files = find_inputs(inputs, options.images, options.allow_outside_images, options.exclude)
+        self.inputs = find_inputs(
+            inputs, options.images, options.allow_outside_images, options.exclude, options.columns
+        )
+        self.files = self.inputs.files
         self.tokenizer = Tokenizer.load(options.tokenizer) if options.tokenizer else _train_on(self.files)
         self.unfinished = self.output.with_name(self.output.name + UNFINISHED_SUFFIX)
         # Work done for other inputs or settings lies under another name, so it is never mixed in.
@@ -87,7 +94,7 @@ class Preprocessing:
 
     def encode(self, task: Task) -> Tally:
         tally, names = Tally(), []
-        maker = PieceMaker(self.pieces, self.tokenizer, self.encoding)
+        maker = PieceMaker(self.pieces, self.tokenizer, self.encoding, self.options.valid_share > 0)
         pieces = parallel_map(maker, chunks_of(self.files, task), self.options.workers)
         with self._exclusively(task.name), closing(pieces), _progress("encoding", "rows") as progress:
             for piece in pieces:
@@ -127,16 +134,16 @@ class Preprocessing:
         from hive_mega.data.shards import ShardWriter
 
         options = self.options
-        shard_bytes = int(options.shard_mib * 2**20)
-        writer = ShardWriter(self.pieces, names, self.tokenizer, self.encoding, shard_bytes, options.workers)
-        train, valid = catalogue.split(options.valid_share, options.seed)
+        writer = ShardWriter(self.pieces, names, self.tokenizer, self.encoding, options.workers)
+        train, valid = catalogue.split(options.valid_share, options.seed, int(options.shard_mib * 2**20))
+        held_out = sum(map(len, valid))
         with _progress("sharding", "samples", len(catalogue.places)) as progress:
-            writer.write(train, result, scratch / "train", progress)
-            if len(valid):
-                writer.write(valid, result / VALID_FOLDER, scratch / "valid", progress)
-                valid_report = Tally(read=len(valid)).report(valid["lengths"])
+            lengths = writer.write(train, result, scratch / "train", progress)
+            if valid:
+                valid_lengths = writer.write(valid, result / VALID_FOLDER, scratch / "valid", progress)
+                valid_report = Tally(Counter(read=held_out)).report(valid_lengths)
                 (result / VALID_FOLDER / REPORT).write_text(json.dumps(valid_report, indent=2))
-        report = catalogue.tally.report(train["lengths"], held_out=len(valid))
+        report = catalogue.tally.report(lengths, held_out, self.inputs)
         (result / REPORT).write_text(json.dumps(report, indent=2))
         return report
 
@@ -176,17 +183,22 @@ class Preprocessing:
         files = []
         for file in self.files:
             path, status = file.path.resolve(), file.path.stat()
-            files.append((path, status.st_size, status.st_mtime_ns, file.images, file.repeat, file.max_tiles))
-        return digest(repr((FORMAT_VERSION, files, self.encoding, self.tokenizer.content)).encode())[:16]
+            files.append((path, status.st_size, status.st_mtime_ns, replace(file, path=path)))
+        holds_out = self.options.valid_share > 0
+        return digest(
+            ascii((FORMAT_VERSION, files, holds_out, self.encoding, self.tokenizer.content)).encode()
+        )[:16]
 
 
 def _train_on(files: Sequence[InputFile]) -> Tokenizer:
     texts = list(HEADER_NAMES.values())
     for file in files:
-        for _, row in islice(read_rows(file.path), max(1, TOKENIZER_TRAINING_ROWS // len(files))):
-            with suppress(BadRecord):
-                for role, text in file.record(row).messages:
-                    texts += [HEADER_NAMES[role], *text[:2000].split(PLACEHOLDER)]
+        rows = (TOKENIZER_TRAINING_BLOCKS if file.kind == "text" else TOKENIZER_TRAINING_ROWS) // len(files)
+        for _, record in islice(file.records(), max(1, rows)):
+            if isinstance(record, Document):
+                texts.append(record.text[: 100_000 if record.is_file else 2000])
+            for role, text in record.messages if isinstance(record, Record) else ():
+                texts += [HEADER_NAMES[role], *text[:2000].split(PLACEHOLDER)]
     return Tokenizer.train(texts)
 
 

@@ -1,6 +1,6 @@
 """A sample as the model takes it, and the one way there for training data and prompts alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -66,7 +66,12 @@ class StoredSample(NamedTuple):
 
 
 def encode_record(
-    record: Record, template: ChatTemplate, encoding: Encoding, *, prompt: bool = False
+    record: Record,
+    template: ChatTemplate,
+    encoding: Encoding,
+    measure: Callable[[bytes], tuple[int, int]] = checked_size,
+    *,
+    prompt: bool = False,
 ) -> StoredSample:
     """The whole record, however long."""
     budget = max(1, encoding.max_tiles // max(1, len(record.images)))
@@ -74,12 +79,14 @@ def encode_record(
     for source in record.images:
         images.append(read_image(source))
         try:
-            grids.append(choose_grid(*checked_size(images[-1]), budget, encoding.tile_size))
+            grids.append(choose_grid(*measure(images[-1]), budget, encoding.tile_size))
         except BadRecord as fault:
             name = source if isinstance(source, Path) else f"image {len(images)}"
             raise BadRecord(fault.reason, f"{name}: {fault.detail}") from None
     image_tokens = [grid.tiles * encoding.tokens_per_tile for grid in grids]
-    return StoredSample(template.encode(record.messages, image_tokens, prompt=prompt), images, grids)
+    return StoredSample(
+        template.encode(record.messages, image_tokens, prompt=prompt, muted=record.muted), images, grids
+    )
 
 
 def stored_prompt(

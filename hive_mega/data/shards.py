@@ -22,6 +22,7 @@ from hive_mega.data.layout import (
     ShardEntry,
     checksum,
     digest,
+    sharing_images,
 )
 from hive_mega.data.pieces import read_columns
 from hive_mega.data.pool import parallel_map
@@ -39,23 +40,19 @@ class ShardWriter:
     piece_names: Sequence[str]
     tokenizer: Tokenizer
     encoding: Encoding
-    shard_bytes: int
     workers: int
 
-    def write(self, places: np.ndarray, folder: Path, scratch: Path, progress: tqdm) -> None:
-        """Make `folder` a data set of these samples. Shards that `scratch` lists as done are kept."""
+    def write(self, parts: Sequence[np.ndarray], folder: Path, scratch: Path, progress: tqdm) -> np.ndarray:
+        """A data set with a shard for each part, and its lengths. Shards that `scratch` lists are kept."""
         folder.mkdir(parents=True, exist_ok=True)
         scratch.mkdir(parents=True, exist_ok=True)
-        jobs = ((folder / f"shard.{n:05}.mds", scratch, part) for n, part in enumerate(self._divide(places)))
+        jobs = ((folder / f"shard.{n:05}.mds", scratch, part) for n, part in enumerate(parts))
         shards = []
         for shard in parallel_map(lambda job: self._write_shard(*job), jobs, self.workers):
             shards.append(shard)
             progress.update(shard["samples"])
-        self._describe(folder, shards, places["lengths"])
-
-    def _divide(self, places: np.ndarray) -> Iterator[np.ndarray]:
-        ends = np.cumsum(places["column_sizes"].sum(axis=1, dtype=np.int64))
-        yield from np.split(places, np.flatnonzero(np.diff(ends // self.shard_bytes)) + 1)
+        self._describe(folder, shards, lengths := np.concatenate([part["lengths"] for part in parts]))
+        return lengths
 
     def _write_shard(self, path: Path, scratch: Path, places: np.ndarray) -> dict[str, Any]:
         done = scratch / f"{path.stem}.json"
@@ -67,7 +64,7 @@ class ShardWriter:
         with MDSWriter(
             out=str(draft.resolve()), columns=columns, hashes=[SHARD_HASH], size_limit=None
         ) as writer:
-            for sample in self._samples(places):
+            for sample in sharing_images(self._samples(places)):
                 writer.write(sample)
         (shard,) = writer.shards
         (draft / shard["raw_data"]["basename"]).replace(path)

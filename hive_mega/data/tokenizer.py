@@ -4,13 +4,14 @@ import hashlib
 import io
 import json
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import sentencepiece
 import tokenizers
@@ -37,6 +38,9 @@ HUGINN_VOCAB_SIZE = 65536
 
 TRAINED_VOCAB_SIZE = 512
 TRAINED_ALPHABET_SIZE = 96
+UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # What a part of a character decodes to.
+UNTRAINABLE = "[\n\0\u2581\u2585]"  # SentencePiece has uses of its own for them.
+SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece would read it as a space.
 
 
 class Tokenizer(ABC):
@@ -55,6 +59,7 @@ class Tokenizer(ABC):
             self.special.end_turn,
         )
         self._own_size = size
+        self._kept, self._lost = set[str](), set[str]()
 
     @staticmethod
     def load(source: str | Path) -> "Tokenizer":
@@ -78,8 +83,9 @@ class Tokenizer(ABC):
     @staticmethod
     def train(texts: Sequence[str]) -> "Tokenizer":
         """A small SentencePiece model, the same for the same texts; what they lack is spelled in bytes."""
-        alphabet = Counter("".join(texts).replace("\n", "") + " ").most_common(TRAINED_ALPHABET_SIZE)
-        spellable = re.compile(f"[{re.escape(''.join(letter for letter, _ in alphabet))}]{{1,500}}")
+        texts = [*texts, " "]  # Without a token of its own, a space would come back as its mark.
+        alphabet = Counter(re.sub(UNTRAINABLE, "", "".join(texts))).most_common(TRAINED_ALPHABET_SIZE)
+        spellable = re.compile(f"[{re.escape(''.join(letter for letter, _ in alphabet))} ]{{1,500}}")
         model = io.BytesIO()
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=(run for text in texts for run in spellable.findall(text)),
@@ -113,9 +119,24 @@ class Tokenizer(ABC):
     def fingerprint(self) -> str:
         return hashlib.sha256(self._canonical()).hexdigest()[:16]
 
+    @cached_property
+    def _keeps_ascii(self) -> bool:
+        text = "".join(map(chr, range(128)))
+        return _comparable(self.decode(self.encode(text))) == _comparable(text)
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens and without ids past the vocabulary."""
         return self._decode([i for i in map(int, ids) if i < self._own_size and i not in self.special])
+
+    def lost_characters(self, text: str) -> set[str]:
+        """Those that it drops, or has no token for."""
+        if text.isascii() and self._keeps_ascii:
+            return set()
+        characters = set(text)
+        for character in characters - self._kept - self._lost:
+            spelled = _comparable(self.decode(self.encode(f"a{character}")))
+            (self._kept if spelled == _comparable(f"a{character}") else self._lost).add(character)
+        return characters & self._lost
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -133,7 +154,9 @@ class _HuggingFace(Tokenizer):
     file_name = "tokenizer.json"
 
     def __init__(self, content: bytes) -> None:
-        self._model = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
+        parts = json.loads(content)
+        _keep_unmatched_text(parts.get("pre_tokenizer") or {})
+        self._model = tokenizers.Tokenizer.from_str(json.dumps(parts))
         self._model.no_padding()
         self._model.no_truncation()
         self._model.encode_special_tokens = True
@@ -148,7 +171,7 @@ class _HuggingFace(Tokenizer):
         return self._model.decode(ids)
 
     def _canonical(self) -> bytes:
-        parts = json.loads(self._model.to_str())
+        parts = json.loads(tokenizers.Tokenizer.from_str(self.content.decode("utf-8-sig")).to_str())
         deciding = [parts[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
         return json.dumps(deciding, sort_keys=True).encode()
 
@@ -162,7 +185,12 @@ class _SentencePiece(Tokenizer):
         super().__init__(content, self._model.get_piece_size(), {})
 
     def encode(self, text: str) -> list[int]:
-        return self._model.encode(text)
+        if SPACE_MARK not in text or not self._model.is_byte(self._model.piece_to_id("<0xE2>")):
+            return self._model.encode(text)
+        mark = [self._model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
+        return [token for part in text.split(SPACE_MARK) for token in (*mark, *self._model.encode(part))][
+            len(mark) :
+        ]
 
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode(ids)
@@ -174,8 +202,22 @@ class _SentencePiece(Tokenizer):
 FILE_NAMES = (_HuggingFace.file_name, _SentencePiece.file_name)
 
 
+def _keep_unmatched_text(step: dict[str, Any]) -> None:
+    """Huginn's drops what its pattern does not match, such as combining marks. Other text keeps its ids."""
+    if (step.get("type"), step.get("behavior"), step.get("invert")) == ("Split", "Removed", True):
+        step["behavior"] = "Isolated"
+    for inner in step.get("pretokenizers", ()):
+        _keep_unmatched_text(inner)
+
+
+def _comparable(text: str) -> str:
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
 def _file_in(folder: Path) -> Path | None:
-    return next((folder / name for name in FILE_NAMES if (folder / name).is_file()), None)
+    """A run's is in its checkpoints."""
+    places = (folder, *sorted(folder.glob("checkpoints/step-????????"), reverse=True))
+    return next((place / name for place in places for name in FILE_NAMES if (place / name).is_file()), None)
 
 
 def _download(name: str) -> Path:

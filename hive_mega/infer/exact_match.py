@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 from more_itertools import chunked
 from tqdm import tqdm
@@ -15,16 +14,13 @@ from hive_mega.infer.batching import WINDOW
 from hive_mega.infer.decoding import Decoding
 from hive_mega.infer.generator import Answer, Generator
 from hive_mega.infer.prompts import check_sight
-from hive_mega.infer.questions import Question, Skipped, shuffle_images
-from hive_mega.infer.ranks import gather_all, join_ranks
+from hive_mega.infer.questions import FEWEST_SKIPS_TO_STOP, Question, Skipped, check_skips, shuffle_images
+from hive_mega.infer.ranks import gather_all, join_ranks, own_share
 from hive_mega.infer.results import Result, make_result
 
 log = logging.getLogger(__name__)
 
 SPARE_TOKENS = 4  # For a right answer that is spelled in other tokens, and the token that ends it.
-FEWEST_SKIPS_TO_STOP = 5
-
-Item = TypeVar("Item")
 
 
 def is_match(answer: str, expected: str) -> bool:
@@ -46,7 +42,7 @@ class ExactMatch:
     ) -> None:
         self.name, self.questions, self.unread, self.blind_seed = name, questions, unread, blind_seed
         self._limit = SkipLimit(max_skipped, FEWEST_SKIPS_TO_STOP)
-        self._check_skips(len(questions), unread)
+        check_skips(self._limit, len(questions), unread)
 
     def evaluate(self, generator: Generator, sweep: Sequence[Decoding]) -> Iterator[Result]:
         """Under a launcher every rank calls this, and answers its share."""
@@ -57,7 +53,7 @@ class ExactMatch:
         shown = questions if self.blind_seed is None else shuffle_images(questions, self.blind_seed)
         # An answer that runs past the longest right one is wrong already.
         longest = SPARE_TOKENS + max(len(generator.tokenizer.encode(each.expected)) for each in questions)
-        share = _own_share(list(zip(questions, shown, strict=True)))
+        share = own_share(list(zip(questions, shown, strict=True)))
         rows = gather_all(_answer(generator, share, [each.changed(max_new_tokens=longest) for each in sweep]))
         for decoding, answers in zip(sweep, zip(*rows, strict=True), strict=True):
             pairs = list(zip(questions, answers, strict=True))
@@ -78,25 +74,12 @@ class ExactMatch:
 
     def _sift(self, generator: Generator) -> tuple[list[Question], list[Skipped]]:
         """Before any is asked, and by their own images, so that the blind control asks the same ones."""
-        faults = gather_all([_fault(generator, each) for each in _own_share(self.questions)])
+        faults = gather_all([_fault(generator, each) for each in own_share(self.questions)])
         pairs = list(zip(self.questions, faults, strict=True))
         usable = [question for question, fault in pairs if not fault]
         skipped = [*self.unread, *(Skipped(question.place, fault) for question, fault in pairs if fault)]
-        self._check_skips(len(usable), skipped)
+        check_skips(self._limit, len(usable), skipped)
         return usable, skipped
-
-    def _check_skips(self, usable: int, skipped: Sequence[Skipped]) -> None:
-        example = " ({}: {})".format(*skipped[0]) if skipped else ""
-        if not usable:
-            raise UserError(f"no question can be asked{example}")
-        if self._limit.is_exceeded(len(skipped), total := usable + len(skipped), all_read=True):
-            raise self._limit.refusal(f"{len(skipped)} of {total} questions cannot be asked{example}")
-
-
-def _own_share(items: Sequence[Item]) -> Sequence[Item]:
-    """One stretch for each rank keeps the questions about an image together."""
-    rank, ranks = join_ranks()
-    return items[rank * len(items) // ranks : (rank + 1) * len(items) // ranks]
 
 
 def _fault(generator: Generator, question: Question) -> str | None:

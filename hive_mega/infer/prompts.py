@@ -4,10 +4,12 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image, ImageOps
+import numpy as np
+from PIL import Image
 
 from hive_mega.config import ModelConfig
 from hive_mega.data.faults import MAX_RECORD_BYTES
+from hive_mega.data.images import as_seen
 from hive_mega.data.records import USER
 from hive_mega.data.sample import Encoding, Sample, encode_prompt
 from hive_mega.data.tokenizer import Tokenizer
@@ -38,11 +40,8 @@ def encode_conversation(
 
 def _as_file(image: Image.Image) -> bytes:
     """Without loss, so that it takes the same way as training's images. Uncompressed is far quicker."""
-    image = ImageOps.exif_transpose(image)
-    is_plain = image.mode in ("RGB", "RGBA") and "transparency" not in image.info
-    is_small = 4 * image.width * image.height < MAX_RECORD_BYTES
-    file = io.BytesIO()
-    if (is_plain and is_small) or image.mode == "CMYK":
+    image, file = Image.fromarray(np.asarray(as_seen(image))), io.BytesIO()  # Without its metadata.
+    if 4 * image.width * image.height < MAX_RECORD_BYTES:
         image.save(file, "TIFF", compression="raw")
     else:
         image.save(file, "PNG", compress_level=1)

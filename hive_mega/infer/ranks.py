@@ -1,6 +1,7 @@
 """Evaluation on several devices: each rank holds the whole model and answers its share."""
 
 import atexit
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import TypeVar
 
@@ -28,6 +29,12 @@ def join_ranks() -> tuple[int, int]:
         )
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return launch.rank, launch.ranks
+
+
+def own_share(items: Sequence[T]) -> Sequence[T]:
+    """One stretch for each rank keeps the questions about an image together."""
+    rank, ranks = join_ranks()
+    return items[rank * len(items) // ranks : (rank + 1) * len(items) // ranks]
 
 
 def gather_all(items: list[T]) -> list[T]:

@@ -17,7 +17,7 @@ HEADING = _LINE.format(
 
 
 def make_result(
-    task: str, metric: str, score: float, decoding: Decoding, depths: Sequence[Sequence[int]]
+    task: str, metric: str, score: float | None, decoding: Decoding, depths: Sequence[Sequence[int]]
 ) -> Result:
     """`depths` has the iterations behind each token of each answer. The exit depth is the first token's."""
     first, paper = [tokens[0] for tokens in depths], BENCHMARKS.get(task)
@@ -52,7 +52,7 @@ def table_line(result: Result) -> str:
         title(result["task"]),
         result["metric"],
         f"{'<=' if result['exit_threshold'] else ''}{result['depth']}",
-        score(result["accuracy"]),
+        f"{result['perplexity']:.5g}" if "perplexity" in result else score(result["accuracy"]),
         score(result["paper_accuracy"]),
         f"{result['mean_exit_depth']:.1f}",
         result["paper_exit_depth"] or "",

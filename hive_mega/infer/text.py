@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from hive_mega.data.tokenizer import Tokenizer
+from hive_mega.data.tokenizer import UNFINISHED, Tokenizer
 
-UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 CONTEXT = 4  # Tokens. How one is spelled can depend on those before it.
 
 

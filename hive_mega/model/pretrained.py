@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from pydantic import ValidationError
 
-from hive_mega.config import PAPER_DEPTH, ModelConfig
+from hive_mega.config import PAPER_DEPTH, ModelConfig, flatten
 from hive_mega.console import BarIfSlow
 from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.model import huginn
@@ -38,6 +38,11 @@ class Pretrained:
     checkpoint: Checkpoint | None = None
     max_tiles: int = 1  # The tile budget that it was trained with.
     caveat: str | None = None  # Why a run's newest checkpoint is not its result.
+
+    @property
+    def shape_settings(self) -> dict[str, Any]:
+        shape = self.config.model_dump(mode="json", include={"backbone", "vision"}, exclude_none=True)
+        return flatten(shape, "model.")
 
     @property
     def fingerprint(self) -> str:

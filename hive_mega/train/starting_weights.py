@@ -36,7 +36,7 @@ def open_init(source: str | None) -> Pretrained | None:
 
 def fitted_config(request: Request, init: Pretrained | None, defaults: dict[str, Any]) -> Config:
     """With the shape that the weights dictate. Of their cue mergers, the user may keep only some."""
-    dictated = shape_settings(init) if init else {}
+    dictated = init.shape_settings if init else {}
     if init and init.config.vision:
         if encoder := request.given.get("model.vision_init"):
             raise UserError(
@@ -52,11 +52,6 @@ def fitted_config(request: Request, init: Pretrained | None, defaults: dict[str,
     if differences := describe_differences(dictated, settings_of(config)):
         raise UserError(f"the weights to start from have another shape: their {differences}")
     return config
-
-
-def shape_settings(init: Pretrained) -> dict[str, Any]:
-    shape = init.config.model_dump(mode="json", include={"backbone", "vision"}, exclude_none=True)
-    return flatten(shape, "model.")
 
 
 def initial_weights(

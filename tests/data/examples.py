@@ -8,6 +8,7 @@ from PIL import Image
 
 from hive_mega.config import DataConfig
 from hive_mega.data.corpus import Corpus
+from hive_mega.data.reading.inputs import find_inputs
 from hive_mega.data.sample import Encoding
 
 ENCODING = Encoding(tile_size=16, tokens_per_tile=4, max_tiles=4, max_tokens=256)
@@ -41,6 +42,10 @@ def make_scenes(folder, rows, images):
     records = [llava("<image>\nWhat is in picture?", str(n), image=f"{n % images}.png") for n in range(rows)]
     (folder / "scenes.json").write_text(json.dumps(records))
     return folder / "scenes.json"
+
+
+def read_records(inputs, **options):
+    return [each for file in find_inputs(inputs, **options).files for each in file.records()]
 
 
 def open_corpus(source, **settings):

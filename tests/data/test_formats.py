@@ -1,18 +1,35 @@
 """Every way to write the same conversations gives the same shards."""
 
 import base64
+import csv
+import gzip
 import io
 import json
+import lzma
 import tarfile
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from hive_mega.data.inputs import read_records
+from hive_mega.data.reading.json_rows import json_rows
 from hive_mega.data.records import Message
 from hive_mega.errors import UserError
-from tests.data.examples import answer, encoded, llava, noise, notes, open_corpus, report, shards, write_lines
+from tests.data.examples import (
+    answer,
+    encoded,
+    llava,
+    noise,
+    notes,
+    open_corpus,
+    read_records,
+    report,
+    shards,
+    write_lines,
+)
 
 RED, BLUE = encoded(noise(1), "JPEG"), encoded(noise(2))
 ASK = "Describe the image."
@@ -139,7 +156,51 @@ def webdataset(folder):
     return write_tar(folder / "rows.tar", members)
 
 
+def compressed(suffix, compress):
+    def variant(folder):
+        (folder / f"rows.jsonl{suffix}").write_bytes(compress("\n".join(map(json.dumps, ROWS)).encode()))
+        return folder
+
+    return variant
+
+
+def spreadsheet(delimiter):
+    def variant(folder):
+        with (folder / "rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
+            table = csv.writer(file, delimiter=delimiter)
+            table.writerow([" Image", "Question", "ANSWER", "history"])
+            table.writerows([["a.jpg", ASK, "Ein Würfel", ""], [], ["", "Two and two?", "4"]])
+            table.writerow(["b.png", "Again", "3", json.dumps([["Count", "2.5"]])])
+        return folder
+
+    return variant
+
+
+def arrow(create):
+    def variant(folder):
+        table = pq.read_table(source := parquet_with_null_image(folder))
+        source.unlink()
+        with create(folder / "rows.arrow", table.schema) as writer:
+            writer.write_table(table)
+        return folder
+
+    return variant
+
+
+def shuffled_tar_gz(folder):
+    members = {f"{n}.json": json.dumps(row).encode() for n, row in enumerate(ROWS)}
+    plain = write_tar(folder.parent / "rows.tar", members | {"2.png": BLUE, "0.jpg": RED})
+    (folder / "rows.tar.gz").write_bytes(gzip.compress(plain.read_bytes()))
+    return folder
+
+
 VARIANTS = {
+    "gzip": compressed(".gz", gzip.compress),
+    "xz": compressed(".xz", lzma.compress),
+    "zstd": compressed(".zst", lambda content: pa.compress(content, "zstd", asbytes=True)),
+    **{f"csv {delimiter!r}": spreadsheet(delimiter) for delimiter in ",;\t"},
+    "arrow stream": arrow(pa.ipc.new_stream),
+    "arrow file": arrow(pa.ipc.new_file),
     "roles": respelled(('"human"', '"User"'), ('"gpt"', '" ASSISTANT"')),
     "messages": respelled(("conversations", "messages"), ('"from"', '"role"'), ('"value"', '"content"')),
     "numbers": respelled(('"4"', "4"), ('"2.5"', "2.5")),
@@ -158,6 +219,7 @@ VARIANTS = {
         internvl_meta,
         typed_parts,
         webdataset,
+        shuffled_tar_gz,
     )
 }
 
@@ -190,7 +252,7 @@ def test_a_placeholder_in_typed_text_is_not_doubled(folder, placeholder):
         {"type": "text", "text": f"Is {placeholder} red?"},
     ]
     ((_, record),) = read_records([write_lines(folder / "a.jsonl", [llava(parts, "No")])])
-    assert record == ([("user", "Is <image> red?"), ("assistant", "No")], [folder / "a.jpg"])
+    assert record[:2] == ([("user", "Is <image> red?"), ("assistant", "No")], [folder / "a.jpg"])
 
 
 def test_subsets_can_be_excluded(make_data, folder):
@@ -234,10 +296,10 @@ def test_each_bad_row_is_listed_with_its_place_and_reason(make_data, folder):
         ("image outside the image folder", llava("?", "!", image="link.png")),
         ("image is a URL", llava("?", "!", image="http://127.0.0.1/a.jpg")),
         ("record too large", llava("?", "z" * 1_000_001)),
-        ("no conversation", {"text": "?"}),
+        ("no conversation", {"words": "?"}),
         ("no conversation", "7"),
         ("malformed record", {"conversations": [{"from": "narrator", "value": "?"}]}),
-        ("malformed record", {"conversations": [{"from": "human", "text": "?"}]}),
+        ("malformed record", {"conversations": [{"from": "human", "said": "?"}]}),
         ("malformed record", llava("?", "\ud83d")),
     ]
     file = write_lines(folder / "rows.jsonl", [ROWS[0], "", *(row for _, row in bad), llava("?", "z" * 300)])
@@ -251,7 +313,7 @@ def test_each_bad_row_is_listed_with_its_place_and_reason(make_data, folder):
 
 
 def test_an_oversized_line_costs_only_its_row(folder, monkeypatch):
-    monkeypatch.setattr("hive_mega.data.containers.MAX_RECORD_BYTES", 200)
+    monkeypatch.setattr("hive_mega.data.reading.json_rows.MAX_RECORD_BYTES", 200)
     file = write_lines(folder / "rows.jsonl", [llava("?", "z" * 900), ROWS[1]])
     (_, fault), (place, record) = read_records([file])
     assert (fault.reason, place, record.messages[1].text) == ("record too large", f"{file}:2", "4")
@@ -266,10 +328,27 @@ def test_an_oversized_line_costs_only_its_row(folder, monkeypatch):
         ("a.json", "", "is empty"),
         ("a.parquet", "not parquet", "cannot read"),
         ("a.tar", "not tar", "cannot read"),
+        ("a.jsonl.gz", "not gzip", "cannot read"),
+        ("a.csv", 'question,answer\n"open,!\n', "stray quote"),
+        ("a.csv", "answer,answer\n1,2\n", "'answer' is there twice"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("a.json", '{"one": {"annotation": "gone.jsonl"}}', "gone.jsonl does not exist"),
         ("a.json", '{"one": {"annotation": "a.json", "repeat_time": -1}}', "one.repeat_time"),
     ],
-    ids=["truncated", "syntax", "no rows", "empty", "parquet", "tar", "annotation", "repeat"],
+    ids=[
+        "truncated",
+        "syntax",
+        "no rows",
+        "empty",
+        "parquet",
+        "tar",
+        "gzip",
+        "quote",
+        "twice",
+        "lfs",
+        "annotation",
+        "repeat",
+    ],
 )
 def test_an_unreadable_file_gives_one_line(make_data, folder, name, content, complaint):
     with pytest.raises(UserError, match=complaint) as error:
@@ -283,3 +362,14 @@ def test_a_truncated_tar_is_not_taken_for_a_short_one(make_data, folder, kept):
     file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(UserError, match="cannot read"):
         make_data(file)
+
+
+@settings(deadline=None, derandomize=True)
+@given(
+    st.lists(st.dictionaries(st.text(max_size=3), st.text(max_size=9) | st.integers(), max_size=3)),
+    st.integers(2, 40),
+)
+def test_an_array_gives_its_rows_wherever_the_blocks_end(rows, block):
+    text = json.dumps(rows, indent=block % 2 or None)
+    with mock.patch("hive_mega.data.reading.json_rows.BLOCK", block):
+        assert [row.parse() for _, row in json_rows(lambda: io.StringIO(text))] == rows

@@ -1,4 +1,6 @@
 import json
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +41,7 @@ def test_tiles_are_pillows_crops_by_rows_then_the_thumbnail(size):
     np.testing.assert_allclose(tiles.transpose(0, 2, 3, 1).astype(int), np.stack(expected), atol=2)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 def test_exif_rotation_is_applied(kind):
     upright = Image.new("RGB", (32, 64), "blue")
     upright.paste("red", (0, 0, 32, 32))
@@ -91,3 +93,51 @@ def test_the_quick_check_catches_truncation(kind, options):
 def test_a_huge_image_is_refused_by_its_header():
     with pytest.raises(BadRecord, match=Reason.IMAGE_TOO_LARGE):
         checked_size(b"P5 10000 9000 255\n")
+
+
+def sixteen_bit_png(levels):
+    """Pillow cannot write one in colour."""
+
+    def chunk(kind, content):
+        return (
+            struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+        )
+
+    header = struct.pack(">IIBBBBB", levels.shape[1], levels.shape[0], 16, 2, 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels)
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + chunk(b"IHDR", header)
+        + chunk(b"IDAT", zlib.compress(rows))
+        + chunk(b"IEND", b"")
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white"),
+    [
+        *((np.uint16, 0, 2**bits - 1) for bits in (8, 10, 12, 14, 16)),
+        *((np.int32, 0, white) for white in (255, 65535, 2**31 - 1)),
+        (np.int32, -1024, 3071),
+        *((np.float32, *ends) for ends in ((0, 1), (0, 255), (-1, 1), (0, 4095))),
+        *(("colour", 0, white) for white in (4095, 65535)),
+    ],
+)
+def test_a_deep_ramp_runs_from_black_to_white(dtype, black, white):
+    ramp = np.tile(np.linspace(black, white, 18), (4, 1))
+    if dtype == "colour":
+        data = sixteen_bit_png(np.stack([ramp] * 3, axis=-1))
+    else:
+        data = encoded(Image.fromarray(ramp.astype(dtype)), "TIFF")
+    assert checked_size(data) == (18, 4)
+    np.testing.assert_allclose(np.asarray(decode_image(data))[0, :, 1], np.linspace(0, 255, 18), atol=1)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0not TIFF at all", b"Exif\0\0II*\0\xff\xff\xff\x7f"])
+def test_broken_exif_leaves_the_picture_as_it_lies(kind, exif):
+    data = encoded(noise(0), kind, exif=exif)
+    assert (
+        checked_size(data) == (24, 12)
+        and decode_image(data).tobytes() == decode_image(encoded(noise(0), kind)).tobytes()
+    )

@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -174,6 +175,19 @@ def test_the_tool_prints_only_its_summary_and_draws_a_preview(tmp_path):
     assert "20 samples with 1" in done.stdout
     colours = Image.open(tmp_path / "data" / "preview.png").getcolors(2**24)
     assert (0xB8, 0xF0, 0xC2) in [colour for _, colour in colours]
+
+
+@pytest.mark.parametrize("words", ["model.init={}", "--tokenizer {}"])
+def test_a_model_gives_its_tokenizer_and_its_tiles(world, tmp_path, tokenizer_folder, words):
+    shutil.copytree(world.init, tmp_path / "run" / "checkpoints" / "step-00000001")
+    command = ["preprocess", "--recipe", "paper", "--stage", "3", "data.max_tokens=512", "--input"]
+    command += [str(world.folder / "conversations.json"), *words.format(tmp_path / "run").split()]
+    main([*command, "--output", str(tmp_path / "data")])
+    open_corpus(tmp_path / "data").check_fits(world.corpus.tokenizer, world.corpus.encoding)
+    with pytest.raises(SystemExit, match="tile_size is 32, not 448"):
+        main([*command, "--output", str(tmp_path / "other"), "model.vision.tile_size=448"])
+    with pytest.raises(SystemExit, match="another tokenizer"):
+        main([*command, "--output", "no", "--tokenizer", str(tokenizer_folder), f"model.init={world.init}"])
 
 
 def test_a_given_limit_on_skips_holds_for_few_rows_too(tmp_path, monkeypatch):

@@ -121,6 +121,25 @@ def test_an_option_that_cannot_take_effect_is_refused(run_command, options, comp
         run_command("eval", "no-model", *options)
 
 
+def test_perplexity_by_depth_is_the_plain_models(world, generator, plain, run_command, tmp_path):
+    texts = ["red green blue", "one two three left right circle"]
+    rows = [*({"text": text} for text in texts), {"question": "red", "answer": "blue"}]
+    (tmp_path / "mixed.json").write_text(json.dumps(rows))
+    run_command(
+        "eval", world.init, "--input", tmp_path / "mixed.json", "--depths", 1, 3, "--json", tmp_path / "a"
+    )
+    results = json.loads((tmp_path / "a").read_text())["results"]
+    assert [each["metric"] for each in results] == ["exact_match"] * 2 + ["perplexity"] * 2
+    special, states = generator.tokenizer.special, generator.engine.initial_states(0)
+    for result in results[2:]:
+        losses = []
+        for text in texts:
+            ids = torch.tensor([special.begin_text, *generator.tokenizer.encode(text), special.end_text])
+            logits = plain(ids[None], result["depth"], states[None, : len(ids)]).logits[0]
+            losses.append(torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="none"))
+        assert result["perplexity"] == pytest.approx(torch.cat(losses).mean().exp().item(), rel=1e-4)
+
+
 def test_a_report_replaces_only_a_report(talker, run_command):
     with pytest.raises(SystemExit, match="not an earlier report"):
         run_command("eval", talker.model, "--input", talker.quiz, "--json", talker.quiz)

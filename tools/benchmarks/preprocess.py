@@ -1,6 +1,6 @@
 """Preprocessing against a plain loop that checks images, tokenizes and writes with MDSWriter.
 
-With --scaling, its time and memory on growing JSON arrays instead.
+With --scaling, its time and memory on growing inputs of each --layouts instead.
 """
 
 import argparse
@@ -20,11 +20,16 @@ import numpy as np
 import psutil
 from PIL import Image
 
+from benchmarks.layouts import LAYOUTS
 from hive_mega.config import STAGES, load_config
 from hive_mega.data.chat import ChatTemplate
 from hive_mega.data.images import checked_size
+from hive_mega.data.layout import REPORT
 from hive_mega.data.preprocess import preprocess
-from hive_mega.data.records import ImageFolder, parse_record
+from hive_mega.data.reading.fields import Columns
+from hive_mega.data.reading.image_sources import ImageFolder
+from hive_mega.data.reading.rows import parse_row
+from hive_mega.data.records import Record
 from hive_mega.data.sample import Encoding
 from hive_mega.data.tiling import choose_grid
 from hive_mega.data.tokenizer import Tokenizer
@@ -32,6 +37,7 @@ from hive_mega.errors import UserError
 
 PAPER_ENCODINGS = {stage: Encoding.of(load_config("paper", stage)) for stage in STAGES}
 PHOTO_SIZES = ((640, 480), (640, 427), (480, 640), (500, 375), (1024, 768), (640, 360))
+SCALING_IMAGES = 300  # Small, to spare the disk, and more than the rows among which one is checked once.
 WORDS = "a the red small dog table person stands beside holds two green street window under bright".split()  # noqa: SIM905
 
 
@@ -45,25 +51,35 @@ def add_input_arguments(parser: argparse.ArgumentParser, records: int) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser, records=2000)
     parser.add_argument("--scaling", type=int, nargs="+", metavar="RECORDS", help="for example 50000 500000")
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=["llava"], help="with --scaling")
     parser.add_argument("--padding", type=int, default=0, help="with --scaling: unused bytes in each record")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.scaling:
+        return {
+            layout: {str(size): _measure_scale(layout, size, arguments) for size in arguments.scaling}
+            for layout in arguments.layouts
+        }
     with tempfile.TemporaryDirectory() as name:
-        if arguments.scaling:
-            return {"scaling": [_measure_scale(Path(name), size, arguments) for size in arguments.scaling]}
         return _compare(Path(name), arguments)
 
 
 def make_input(folder: Path, arguments: argparse.Namespace) -> tuple[Path, Path]:
-    """A LLaVA JSON array of --records rows, and the folder of its images."""
+    """A LLaVA JSON array of --records rows, and the folder of its images. No two rows share an image file."""
     if arguments.input and not arguments.input.is_file():
         raise UserError(f"the input {arguments.input} does not exist")
     if arguments.input:
-        rows, images = cycle(json.loads(arguments.input.read_bytes())), arguments.input.resolve().parent
-        return _write_array(folder / "rows.json", rows, arguments.records), images
-    drawn = _rows(_draw_photos(folder, PHOTO_SIZES * 8))
-    return _write_array(folder / "rows.json", drawn, arguments.records), folder.resolve()
+        rows, images = cycle(json.loads(arguments.input.read_bytes())), arguments.input.parent
+    else:
+        rows, images = cycle(islice(_rows(_draw_photos(folder, PHOTO_SIZES * 8)), arguments.records)), folder
+    own = []
+    for number, row in enumerate(islice(rows, arguments.records)):
+        # Decoders pass over what follows an image's end.
+        (folder / f"own-{number}").write_bytes((images / row["image"]).read_bytes() + str(number).encode())
+        own.append(row | {"image": f"own-{number}"})
+    (folder / "rows.json").write_text(json.dumps(own))
+    return folder / "rows.json", folder
 
 
 def _compare(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -89,10 +105,12 @@ def _plain_loop(file: Path, images: Path, output: Path, tokenizer: Tokenizer, en
     """Our job in one process: it checks each image as cheaply as we do, and cuts no tiles either."""
     from streaming import MDSWriter
 
-    template = ChatTemplate(tokenizer)
+    template, folder = ChatTemplate(tokenizer), ImageFolder.at(images)
     with MDSWriter(out=str(output), columns=dict.fromkeys(("ids", "mask", "images"), "bytes")) as writer:
         for row in json.loads(file.read_bytes()):
-            messages, sources = parse_record(row, ImageFolder(images, allow_outside=True))
+            record = parse_row(row, folder, Columns())
+            assert isinstance(record, Record), "--input must hold conversations"
+            messages, sources = record.messages, record.images
             paths, image_tokens = [source for source in sources if isinstance(source, Path)], []
             contents = [path.read_bytes() for path in paths]
             for size in map(checked_size, contents):
@@ -102,13 +120,21 @@ def _plain_loop(file: Path, images: Path, output: Path, tokenizer: Tokenizer, en
             writer.write({"ids": ids.tobytes(), "mask": mask.tobytes(), "images": b"".join(contents)})
 
 
-def _measure_scale(folder: Path, records: int, arguments: argparse.Namespace) -> dict[str, Any]:
-    """The whole command, start-up included. Small images keep the disk space needed low."""
-    padding = {"source": "x" * arguments.padding}
-    rows = (row | padding for row in _rows(_draw_photos(folder, ((64, 48),) * 48)))
-    file = _write_array(folder / "rows.json", rows, records)
-    command = [sys.executable, "-c", "from hive_mega.cli import main; main()", "preprocess"]
-    command += ["--recipe", "tiny", "--stage", "3", "--input", str(file), "--output", f"{folder}/{records}"]
+def _measure_scale(layout: str, records: int, arguments: argparse.Namespace) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name, "input")).mkdir()
+        (images := Path(name, "images")).mkdir()
+        padding = {"source": "x" * arguments.padding} if arguments.padding else {}
+        rows = (row | padding for row in _rows(_draw_photos(images, ((64, 48),) * SCALING_IMAGES)))
+        return _time_command(
+            LAYOUTS[layout](folder, images, islice(rows, records)), Path(name, "data"), arguments
+        )
+
+
+def _time_command(words: list[object], output: Path, arguments: argparse.Namespace) -> dict[str, Any]:
+    """The whole command, start-up included."""
+    command = [sys.executable, "-m", "hive_mega", "preprocess", "--recipe", "tiny", "--stage", "3"]
+    command += ["--output", str(output), "--input", *map(str, words)]
     command += ["--tokenizer", arguments.tokenizer] if arguments.tokenizer else []
     start, peak = time.perf_counter(), 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
@@ -118,13 +144,9 @@ def _measure_scale(folder: Path, records: int, arguments: argparse.Namespace) ->
                 peak = max(peak, sum(member.memory_full_info().pss for member in family))
             time.sleep(0.25)
     if process.returncode:
-        raise UserError(f"preprocessing {records} records failed")
-    return {
-        "records": records,
-        "input_mb": file.stat().st_size / 1e6,
-        "seconds": time.perf_counter() - start,
-        "peak_mb_all_processes": peak / 1e6,
-    }
+        raise UserError(f"preprocessing {words[0]} failed")
+    seconds, written = time.perf_counter() - start, json.loads((output / REPORT).read_bytes())["written"]
+    return {"written": written, "seconds": seconds, "peak_mb_all_processes": peak / 1e6}
 
 
 def _draw_photos(folder: Path, sizes: tuple[tuple[int, int], ...]) -> list[str]:
@@ -143,11 +165,3 @@ def _rows(images: list[str]) -> Iterator[dict[str, Any]]:
     for image, answer in zip(cycle(images), cycle(answers)):
         turns = [{"from": "human", "value": "<image>\nDescribe the image."}, {"from": "gpt", "value": answer}]
         yield {"image": image, "conversations": turns}
-
-
-def _write_array(path: Path, rows: Iterator[dict[str, Any]], count: int) -> Path:
-    with path.open("w", encoding="utf-8") as file:
-        file.write("[")
-        file.writelines(("," if n else "") + json.dumps(row) for n, row in enumerate(islice(rows, count)))
-        file.write("]")
-    return path

@@ -1,0 +1,161 @@
+"""A conversation's turns, however they are spelled."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from more_itertools import always_iterable
+
+from hive_mega.data.faults import BadRecord, Reason
+from hive_mega.data.reading.fields import Fields, as_switch, unsupported
+from hive_mega.data.records import ASSISTANT, PLACEHOLDER, SYSTEM, USER, Message, as_text, make_message
+
+# All of a row's are joined, in this order. Of its answers, the first counts.
+QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "user", "human", "inputs", "input")
+ANSWERS = ("output", "response", "completion", "answer", "assistant", "solution", "targets", "target")
+SYSTEMS = ("system_prompt", "system", "system_message")
+# What a turn's flag says when the turn is to be learned.
+LOSS_FLAGS = {
+    **dict.fromkeys(("loss", "weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True),
+    **dict.fromkeys(("train", "training", "trainable", "label"), True),
+    "masked": False,
+}
+TOOL_ROLES = ("tool", "function", "function_call", "tool_call", "tool_response", "observation", "ipython")
+XTUNER_PLACEHOLDER = "<IMG_CONTEXT>"
+
+
+@dataclass
+class Conversation:
+    """Collects turns, and the images and fields that come with them."""
+
+    ignored: list[str]
+    messages: list[Message] = field(default_factory=list)
+    muted: set[int] = field(default_factory=set)  # Answers that are only context.
+    images: list[Any] = field(default_factory=list)
+    parts: list[Fields] = field(default_factory=list)  # For the rule on what is left of them.
+
+    def add(self, role: str, content: Any) -> None:
+        """Whole turns, or else one turn's content."""
+        first = content[0] if isinstance(content, list) and content else content
+        if isinstance(first, Mapping) and not first.keys().isdisjoint(("role", "from")):
+            self.add_turns(content)
+        else:
+            self._say(role, content)
+
+    def add_turns(self, turns: Any) -> None:
+        for turn in _as_list(turns):
+            if isinstance(turn, list) and len(turn) == 2:
+                self._say(USER, turn[0])
+                self._say(ASSISTANT, turn[1])
+            elif isinstance(turn, Mapping):
+                self._add_turn(self._fields(turn))
+            else:
+                raise BadRecord(Reason.MALFORMED, f"a turn is a {type(turn).__name__}, with no role")
+
+    def add_question(self, pieces: list[Any]) -> None:
+        if not pieces:
+            raise BadRecord(Reason.NO_QUESTION)
+        texts = [_lines(piece) for piece in pieces]
+        if None in texts:  # Whole turns. As in TRL, only the answer that follows them is learned.
+            first = len(self.messages)
+            for piece in pieces:
+                self.add(USER, piece)
+            self.muted |= {*range(first, len(self.messages))}
+        else:
+            self._say(USER, "\n".join(dict.fromkeys(filter(None, texts))))
+
+    def add_system(self, prompt: Any) -> None:
+        self._say(SYSTEM, prompt)
+
+    def _add_turn(self, turn: Fields) -> None:
+        role = turn.take("from", "role")
+        if role is None and not {*turn.names}.isdisjoint(ANSWERS):  # A question and its answer in one.
+            if prompt := turn.take(*SYSTEMS):
+                self.add_system(prompt)
+            self.add_question(turn.take_all(QUESTIONS))
+            self._say(ASSISTANT, turn.take(*ANSWERS))
+        else:
+            if str(role).lower() in TOOL_ROLES:
+                raise BadRecord(f"unsupported role '{role}'", "tool calls are not trained")
+            if {*turn.names}.isdisjoint(("value", "content", "text")):
+                raise BadRecord(Reason.MALFORMED, f"a turn has only {turn.names}, and no 'content'")
+            own_images = [image for each in turn.take_all(("images", "image")) for image in as_images(each)]
+            self._say(role, turn.take("value", "content", "text"), own_images)
+        self._take_loss_flags(turn)
+
+    def _take_loss_flags(self, turn: Fields) -> None:
+        for name in (name for name in turn if name in LOSS_FLAGS):
+            switch = as_switch(value := turn.take(name))
+            is_learned = switch == LOSS_FLAGS[name]
+            if switch is None or (is_learned and self.messages[-1].role != ASSISTANT):
+                raise unsupported(name, f"it is {value} on a turn; only an answer is learned, wholly or not")
+            if not is_learned:
+                self.muted.add(len(self.messages) - 1)
+
+    def _say(self, role: Any, content: Any, own_images: list[Any] | None = None) -> None:
+        if own_images or isinstance(content, list):
+            self.images += own_images or ()
+            parts = [None] * len(own_images or ()) + [self._part(part) for part in _as_parts(content)]
+            # Where the text has placeholders of its own, the image parts only supply the files.
+            texts = [part.replace(XTUNER_PLACEHOLDER, PLACEHOLDER) for part in parts if part is not None]
+            if not any(PLACEHOLDER in text for text in texts):
+                texts = [PLACEHOLDER if part is None else part for part in parts]
+            content = "\n".join(texts)
+        self.messages.append(make_message(role, content))
+
+    def _part(self, part: Any) -> str | None:
+        """A text part's text, or None for an image."""
+        if not isinstance(part, Mapping):
+            return as_text(part)
+        fields = self._fields(part)
+        kind = fields.take("type") or next((name for name in fields if name in ("text", "image")), None)
+        fields.take("detail")
+        if kind in ("text", "input_text", "output_text"):
+            return as_text(fields.take("text", "value", "content"))
+        if kind not in ("image", "image_url", "input_image"):
+            raise BadRecord(f"unsupported part '{str(kind)[:40]}'", "only text and images are trained")
+        self.images += as_images(
+            fields.take("image", "image_url", "url", "path", "value", "base64", "content")
+        )
+        return None
+
+    def _fields(self, mapping: Mapping[Any, Any]) -> Fields:
+        self.parts.append(Fields(mapping, self.ignored))
+        return self.parts[-1]
+
+
+def as_images(value: Any) -> list[Any]:
+    images = always_iterable(_parsed(value), (str, bytes, Mapping))
+    return [image for image in images if image and (not isinstance(image, Mapping) or any(image.values()))]
+
+
+def _as_list(turns: Any) -> list[Any]:
+    turns = _parsed(turns)
+    if isinstance(turns, Mapping):
+        if not all(isinstance(column, list) for column in turns.values()):
+            return [turns]
+        if len({len(column) for column in turns.values()}) == 1:  # As `datasets` stores a Sequence of dicts.
+            return [dict(zip(turns, values, strict=True)) for values in zip(*turns.values(), strict=True)]
+    if not isinstance(turns, list):
+        raise BadRecord(Reason.MALFORMED, "the conversation is not a list of turns")
+    return turns
+
+
+def _as_parts(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [content] * (content is not None)
+
+
+def _parsed(cell: Any) -> Any:
+    """A table without lists holds them as JSON."""
+    if isinstance(cell, str) and cell.startswith("["):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell
+
+
+def _lines(value: Any) -> str | None:
+    """Of a text or a list of them, such as a question's choices."""
+    items = _as_parts(value)
+    return None if any(isinstance(item, Mapping) for item in items) else "\n".join(map(as_text, items))
