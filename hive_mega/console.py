@@ -94,6 +94,8 @@ def reported_once(speaks: bool) -> Iterator[None]:
 
 def configure_console(speaks: bool = True) -> None:
     """Call before importing DeepSpeed or Megatron. Of a job's ranks, only one speaks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names reach it, whatever the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     ours = logging.getLogger("hive_mega")
     ours.handlers, ours.propagate = [_BesideProgressBars()], False
     ours.setLevel(logging.INFO if speaks else logging.ERROR)

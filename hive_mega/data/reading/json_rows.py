@@ -76,7 +76,8 @@ def _array_rows(file: TextIO) -> Rows:
                 text += more
                 continue
             cause = "the file ends" if isinstance(error, IndexError) else getattr(error, "msg", error)
-            raise ValueError(f"broken JSON at row {number} ({cause}), or {OVERSIZED}") from None
+            limit = f", or it is too large: {OVERSIZED}" if len(text) >= MAX_RECORD_BYTES else ""
+            raise ValueError(f"broken JSON at row {number} ({cause}){limit}") from None
         yield number, JsonText(text[start:end])
         position, number = after + 1, number + 1
         if text[after] == "]":
