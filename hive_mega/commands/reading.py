@@ -54,9 +54,10 @@ def inputs_with_images(arguments: argparse.Namespace) -> list[tuple[str, Path | 
     groups = [each for each in arguments.in_order if isinstance(each, list)]
     if len(folders) <= 1:
         return [(name, next(iter(folders), None)) for name in arguments.input]
-    if len(folders) == len(groups):
+    kinds = "".join("i" if isinstance(each, list) else "f" for each in arguments.in_order)
+    if len(folders) == len(groups) and not re.search("iffi", kinds):
         return [(name, folder) for names, folder in zip(groups, folders, strict=True) for name in names]
-    if len(folders) == len(arguments.input):
+    if len(folders) == len(arguments.input) and len(groups) == 1:
         return list(zip(arguments.input, folders, strict=True))
     following = zip(arguments.in_order, [*arguments.in_order[1:], None], strict=True)
     pairs = [

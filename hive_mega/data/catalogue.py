@@ -49,7 +49,7 @@ class Catalogue:
         """The training and the validation samples, by shard, each shuffled across all sources."""
         random = np.random.default_rng(seed)
         runs = self._runs()
-        order = np.argsort(random.permutation(runs.max() + 1)[runs], kind="stable")
+        order = np.argsort(random.permutation(runs.max() + 1).argsort()[runs], kind="stable")
         held = np.zeros(len(order), bool)
         if valid_share:
             held = choose_held_out(_groups(len(order), self.identities), valid_share, seed)
@@ -57,8 +57,9 @@ class Catalogue:
         for samples in (order[~held[order]], order[held[order]]):
             ends = np.flatnonzero(np.diff(np.cumsum(sizes[samples]) // shard_bytes)) + 1
             shards = np.split(samples, ends) if len(samples) else []
-            # So that the rows about one picture are as far apart as in any shuffle of their shard.
-            splits.append([self.places[random.permutation(shard)] for shard in shards])
+            if runs.max() + 1 < len(runs):  # The rows about one picture must not be neighbours.
+                shards = [random.permutation(shard) for shard in shards]
+            splits.append([self.places[shard] for shard in shards])
         return splits
 
     def _runs(self) -> np.ndarray:
@@ -78,7 +79,8 @@ class Catalogue:
             np.unique(images["hash"] + runs[images["sample"]].astype(np.uint64), return_index=True)[1]
         ] = True
         of_images = np.bincount(images["sample"], images["size"] * counted, len(runs)).astype(np.int64)
-        return self.places["column_sizes"].sum(axis=1, dtype=np.int64) + of_images
+        others = np.delete(self.places["column_sizes"], COLUMNS.index("images"), axis=1)
+        return others.sum(axis=1, dtype=np.int64) + of_images
 
 
 def _groups(samples: int, links: np.ndarray) -> np.ndarray:

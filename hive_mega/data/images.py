@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
 import pi_heif
 from PIL import ExifTags, Image, PngImagePlugin
 
 from hive_mega.data.faults import LFS_START, MAX_PIXELS, MAX_RECORD_BYTES, BadRecord, Reason
-from hive_mega.data.levels import as_eight_bits, deep_colour
+from hive_mega.data.levels import deep_colour, deep_grey, deep_tiff
 
 pi_heif.register_heif_opener()
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Editors leave megabytes of history there.
@@ -80,11 +79,20 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
+def _open(data: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    except Image.UnidentifiedImageError:
+        if data.startswith((b"II*\0", b"MM\0*")):
+            return deep_tiff(data)
+        raise
+
+
 @contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=FORMATS)
+            image = _open(data)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -98,12 +106,8 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these to white instead of scaling them.
-        levels = np.asarray(image)
-        grey = as_eight_bits(levels)
-        if "transparency" in image.info:
-            grey[levels == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
+    if image.mode.startswith(("I", "F")):
+        image = deep_grey(image)
     if image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", layer.size, "white")

@@ -165,9 +165,9 @@ class _PieceWriter:
             self._note(number, CUT, f"from {len(whole.tokens.ids)} to {len(sample.tokens.ids)} tokens")
         if not self.maker.holds_out:
             return self._append(sample, [])
-        question = next((text for role, text in record.messages if role == USER), record.messages[-1].text)
+        questions = [_identity(text) for role, text in record.messages if role == USER]
         pictures = [self._pixels[xxh3_128_digest(image)] for image in sample.images]
-        return self._append(sample, pictures or [_identity(question)])
+        return self._append(sample, pictures or questions)
 
     def _document(self, document: Document) -> list[Entry]:
         """A row's stays on one side of a split. A text file may be all the data, so it is split anywhere."""

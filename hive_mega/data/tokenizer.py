@@ -83,8 +83,9 @@ class Tokenizer(ABC):
     @staticmethod
     def train(texts: Sequence[str]) -> "Tokenizer":
         """A small SentencePiece model, the same for the same texts; what they lack is spelled in bytes."""
-        texts = [*texts, " "]  # Without a token of its own, a space would come back as its mark.
-        alphabet = Counter(re.sub(UNTRAINABLE, "", "".join(texts))).most_common(TRAINED_ALPHABET_SIZE)
+        if not any(" " in text for text in texts):  # Without a token, a space would come back as its mark.
+            texts = [*texts, " "]
+        alphabet = Counter(re.sub(UNTRAINABLE, "", "".join(texts)) + " ").most_common(TRAINED_ALPHABET_SIZE)
         spellable = re.compile(f"[{re.escape(''.join(letter for letter, _ in alphabet))} ]{{1,500}}")
         model = io.BytesIO()
         sentencepiece.SentencePieceTrainer.train(

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from hive_mega.data.faults import BadRecord
+from hive_mega.data.records import Document
 from hive_mega.errors import UserError
 from tests.data.examples import answer, encoded, llava, noise, open_corpus, read_records, report, write_lines
 
@@ -22,6 +23,8 @@ TALK = [turn("user", "Q"), turn("assistant", "A")]
 def parse(tmp_path):
     """The turns, each unlearned answer in brackets, and the images' names."""
 
+    (tmp_path / "b.png").touch()
+
     def parsed(row, *columns):
         ((_, record),) = read_records([write_lines(tmp_path / "a.jsonl", [row])], columns=columns)
         if isinstance(record, BadRecord):
@@ -36,7 +39,15 @@ def parse(tmp_path):
     ("row", "expected"),
     [
         ({"prompt": "Q", "completion": "A", "system": "S"}, ["S", "Q", "A"]),
-        ({"question": "Q", "choices": ["x", "y"], "answer": 0}, ["Q\nx\ny", "0"]),
+        ({"question": "Q", "choices": ["x", "y"], "answer": "B"}, ["Q\nA. x\nB. y", "B"]),
+        ({"question": ["Q", "R"], "answer": ["A", "B"], "user": "bob"}, ["Q", "A", "R", "B"]),
+        ({"prompt": json.dumps(TALK[:1]), "completion": str(TALK[1:])}, ["Q", "A"]),
+        (
+            llava(
+                [{"type": "image", "index": 1}, {"type": "image", "index": 0}], "A", images=["a.png", "b.png"]
+            ),
+            ["<image>\n<image>", "A", "b.png", "a.png"],
+        ),
         ({"instruction": "Do", "question": "Q", "output": "A", "tools": "[]"}, ["Do\nQ", "A"]),
         (
             {"prompt": [*TALK, turn("user", "R")], "completion": [turn("assistant", "B")]},
@@ -75,6 +86,14 @@ def test_it_is_honoured(parse, row, expected):
     [
         ({"photo": "a.png"}, "--columns image=photo"),
         ({"image": "a.png", "second": "b.png"}, "'second'"),
+        ({"image_id": 139}, "'image_id'"),
+        ({"meta": {"path": [], "pictures": ["a.png"]}}, "'meta'"),
+        ({"split": "test"}, "'split'"),
+        ({"label": -1}, "'label'"),
+        ({"messages": None, "question": "Q", "answer": ["cat", "kitty"]}, "2 answers to one question"),
+        ({"messages": None, "question": "Q", "choices": ["x", "y"], "answer": 1}, "'choices'"),
+        ({"messages": None, "query": "R", "response": "", "history": [["Q", "A"]]}, "no answer"),
+        ({"messages": [turn("user", "<video>What?"), TALK[1]]}, "placeholder <video>"),
         ({"clip": "a.mp4"}, "'clip'"),
         ({"rejected_response": "B"}, "'rejected_response'"),
         ({"label": "False"}, "'label'"),
@@ -104,7 +123,7 @@ def test_columns_map_any_table(parse):
     mapping = "question=Frage,question=Hinweis", "answer=Antwort", "image=Bild", "system=Rolle"
     assert "'video'" in parse(row, *mapping)
     assert parse(row, *mapping, "ignore=video") == ["S", "<image>\nQ\nH", "A", "a.png"]
-    preference = {"prompt": TALK[:1], "chosen": TALK[1:], "rejected": [turn("assistant", "B")]}
+    preference = {"prompt": TALK[:1], "chosen": TALK, "rejected": [turn("assistant", "B")]}
     assert parse(preference, "answer=chosen", "ignore=rejected") == ["Q", "A"]
     with pytest.raises(UserError, match="names systen, which no row has"):
         parse(row, "system=systen")
@@ -127,3 +146,31 @@ def test_a_class_is_answered_by_its_name(make_data, tmp_path):
     table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
     pq.write_table(table, tmp_path / "a.parquet")
     assert answer(open_corpus(make_data(tmp_path, columns=["answer=label"])), 0) == "dog"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        '"Doc"',
+        {"messages": [turn("assistant", "Doc")]},
+        {"conversation": [{"system": "", "input": "", "output": "Doc"}]},
+    ],
+)
+def test_other_trainers_plain_text(tmp_path, row):
+    assert read_records([write_lines(tmp_path / "a.jsonl", [row])])[0][1] == Document("Doc")
+
+
+def test_a_tsv_file_may_quote_or_not(tmp_path):
+    lines = [
+        "question\tanswer",
+        '"Hello\tA',
+        '"Hamlet" is by whom?\t5"',
+        '"Say ""hi"""\t"two',
+        'lines"',
+        "Q\tA",
+    ]
+    texts = [
+        [text for _, text in record.messages]
+        for _, record in read_records([write_lines(tmp_path / "a.tsv", lines)])
+    ]
+    assert texts == [['"Hello', "A"], ['"Hamlet" is by whom?', '5"'], ['Say "hi"', "two\nlines"], ["Q", "A"]]

@@ -48,6 +48,17 @@ def test_every_file_is_read_once_or_passed_over_with_its_reason(make_data, tmp_p
     assert answers(make_data(folder / "test", folder / "sub")) == ["sub/val-00000.jsonl", "test/d.jsonl"]
 
 
+def test_notes_and_annotations_are_not_trained_on(make_data, tmp_path):
+    write_lines(tmp_path / "train.jsonl", [llava("?", "the row", image="images/a.png")])
+    write_lines(tmp_path / "TestData.jsonl", [llava("?", "held out")])
+    (tmp_path / "images").mkdir()
+    noise(0).save(tmp_path / "images" / "a.png")
+    for name in ("images/a.txt", "log.txt", "README.md"):
+        (tmp_path / name).write_text("0 0.5 0.5")
+    assert answers(make_data(tmp_path)) == answers(make_data(f"{tmp_path}/*.[jm]*")) == ["the row"]
+    assert answers(make_data(tmp_path / "images", tmp_path / "log.txt")) == ["0 0.5 0.5"] * 2
+
+
 def test_testing_takes_the_test_split(tmp_path):
     for split in ("train", "validation", "test"):
         write_lines(tmp_path / f"{split}.jsonl", [llava("?", split)])
@@ -58,7 +69,7 @@ def test_images_with_captions_beside_them(make_data, tmp_path):
     (folder := tmp_path / "00000").mkdir()
     for number in range(3):
         noise(number).save(folder / f"{number}.v2.png")
-    (folder / "0.v2.txt").write_text("first\n")
+    (folder / "0.v2.png.txt").write_text("first\n")
     (folder / "1.v2.json").write_text('{"caption": "second", "url": "http://a/b.jpg", "width": 24}')
     data = make_data(tmp_path)
     assert answers(data) == ["first", "second"] and sum(report(data)["skipped"].values()) == 1

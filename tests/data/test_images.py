@@ -1,3 +1,4 @@
+import io
 import json
 import struct
 import zlib
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from hive_mega.data.faults import BadRecord, Reason
@@ -70,9 +72,21 @@ def palette():
         (encoded(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
         (encoded(Image.new("I;16", (8, 8), 100 * 257)), (100, 100, 100)),
         (encoded(Image.new("I;16", (8, 8), 7), transparency=7), (255, 255, 255)),
+        (b"P5 8 8 4095\n" + (1000).to_bytes(2) * 64, (62, 62, 62)),
         (encoded(Image.new("1", (8, 8), 1)), (255, 255, 255)),
     ],
-    ids=["clear", "half clear", "LA", "palette", "clear palette", "CMYK", "16-bit", "clear 16-bit", "1-bit"],
+    ids=[
+        "clear",
+        "half clear",
+        "LA",
+        "palette",
+        "clear palette",
+        "CMYK",
+        "16-bit",
+        "clear 16-bit",
+        "PGM",
+        "1-bit",
+    ],
 )
 def test_pixels_are_what_a_person_sees(data, seen):
     assert checked_size(data) == (8, 8)
@@ -103,7 +117,9 @@ def sixteen_bit_png(levels):
             struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
         )
 
-    header = struct.pack(">IIBBBBB", levels.shape[1], levels.shape[0], 16, 2, 0, 0, 0)
+    header = struct.pack(
+        ">IIBBBBB", levels.shape[1], levels.shape[0], 16, {2: 4, 3: 2, 4: 6}[levels.shape[2]], 0, 0, 0
+    )
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels)
     return (
         b"\x89PNG\r\n\x1a\n"
@@ -120,15 +136,25 @@ def sixteen_bit_png(levels):
         *((np.int32, 0, white) for white in (255, 65535, 2**31 - 1)),
         (np.int32, -1024, 3071),
         *((np.float32, *ends) for ends in ((0, 1), (0, 255), (-1, 1), (0, 4095))),
-        *(("colour", 0, white) for white in (4095, 65535)),
+        *((kind, 0, white) for kind in ("RGB", "RGBA", "LA") for white in (4095, 65535)),
+        (np.uint32, 0, 2**32 - 1),
+        (np.float64, 0, 1),
+        ("float colour", 0, 1),
     ],
 )
 def test_a_deep_ramp_runs_from_black_to_white(dtype, black, white):
     ramp = np.tile(np.linspace(black, white, 18), (4, 1))
-    if dtype == "colour":
-        data = sixteen_bit_png(np.stack([ramp] * 3, axis=-1))
+    opaque, file = np.full_like(ramp, 65535), io.BytesIO()
+    if channels := {"RGB": [ramp] * 3, "RGBA": [*[ramp] * 3, opaque], "LA": [ramp, opaque]}.get(dtype):
+        data = sixteen_bit_png(np.stack(channels, axis=-1))
     else:
-        data = encoded(Image.fromarray(ramp.astype(dtype)), "TIFF")
+        levels = (
+            np.stack([ramp] * 3, axis=-1).astype(np.float32)
+            if dtype == "float colour"
+            else ramp.astype(dtype)
+        )
+        tifffile.imwrite(file, levels, photometric="rgb" if levels.ndim == 3 else "minisblack")
+        data = file.getvalue()
     assert checked_size(data) == (18, 4)
     np.testing.assert_allclose(np.asarray(decode_image(data))[0, :, 1], np.linspace(0, 255, 18), atol=1)
 

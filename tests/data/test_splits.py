@@ -22,7 +22,10 @@ def test_no_picture_and_no_question_is_on_both_sides(make_data, tmp_path):
         for kind in ("png", "bmp"):
             noise(number).save(tmp_path / f"{number}.{kind}")
             rows.append(llava("?", f"p{number} {kind}", image=f"{number}.{kind}"))
-        rows += [llava(f"Why {number}?", f"q{number} so"), llava(f"why  {number}?", f"q{number} thus")]
+        rows += [
+            llava(f"Why {number}?", f"q{number} so"),
+            llava(f"Hi {number}", f"q{number} hi", f"why  {number}?", "thus"),
+        ]
     data = make_data(write_lines(tmp_path / "rows.jsonl", rows), valid_share=0.5)
     train, valid = ({text.split()[0] for text in answers(each)} for each in (data, data / "valid"))
     assert train.isdisjoint(valid) and len(train) == len(valid) == 20

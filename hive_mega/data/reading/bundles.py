@@ -16,10 +16,13 @@ from hive_mega.data.faults import MAX_RECORD_BYTES, OVERSIZED, BadRecord, Reason
 from hive_mega.data.reading.fields import Fields
 from hive_mega.data.reading.image_sources import IMAGE_SUFFIXES
 from hive_mega.data.reading.json_rows import JsonText
-from hive_mega.data.reading.rows import CONVERSATIONS, IMAGES
-from hive_mega.data.reading.turns import QUESTIONS, as_images
+from hive_mega.data.reading.row_images import IMAGES
+from hive_mega.data.reading.rows import CONVERSATIONS
+from hive_mega.data.reading.turns import ANSWERS, QUESTIONS, as_images
 
-SIDECAR_SUFFIXES = (".txt", ".caption", ".json")
+TEXT_SUFFIXES = (".txt", ".caption")
+SIDECAR_SUFFIXES = (*TEXT_SUFFIXES, ".json")
+FEW_SIDECARS = 10
 
 
 class Bundle(NamedTuple):
@@ -31,15 +34,20 @@ class Bundle(NamedTuple):
         row: dict[str, Any] = {}
         images = {name: each for name, each in self.files.items() if name.lower().endswith(IMAGE_SUFFIXES)}
         others = {name: each for name, each in self.files.items() if name not in images}
-        for name, content in sorted(others.items(), key=lambda item: not item[0].lower().endswith(".json")):
-            kind = name.rpartition(".")[2].lower()
+        texts = [name for name in others if name.lower().endswith(TEXT_SUFFIXES)]
+        for name, content in sorted(others.items(), key=lambda item: item[0] not in texts):
+            *_, middle, kind = name.lower().split(".") if "." in name else ("", name)
             if kind == "json":
                 described = JsonText(content).parse()
-                row |= described if isinstance(described, dict) else {"conversations": described}
-            elif kind in ("txt", "caption") and isinstance(content, bytes):
-                row["caption"] = content.decode("utf-8-sig", "surrogateescape")
+                found = described if isinstance(described, dict) else {"conversations": described}
+            elif name in texts and isinstance(content, bytes):  # Several, such as 1.question.txt, go by name.
+                text = content.decode("utf-8-sig", "surrogateescape").strip()
+                found = {middle if len(texts) > 1 or middle in (*QUESTIONS, *ANSWERS) else "caption": text}
             else:
-                row[kind] = content
+                found = {kind: content}
+            for key, value in found.items():
+                differs = key in row and str(row[key]).strip() != str(value).strip()
+                row[f"{key} of a second file" if differs else key] = value
         fields = Fields(row)
         if images:
             names = as_images(fields.take(*IMAGES))
@@ -75,32 +83,57 @@ def tar_bundles(file: IO[bytes], seeks_cheaply: bool) -> Iterator[Bundle | BadRe
             shutil.copyfileobj(file, unpacked)
             file = unpacked
         for _, members in groupby((table[index].tolist() for index in order), key=lambda place: place[0]):
-            yield _read_bundle(file, {names[a:b].decode(errors="replace"): at for _, *at, a, b in members})
+            yield _read_bundle(file, [(names[a:b].decode(errors="replace"), *at) for _, *at, a, b in members])
 
 
-def folder_bundles(folder: Path, names: list[str]) -> Iterator[Bundle | BadRecord]:
-    for _, members in groupby(sorted(names, key=_stem), _stem):
-        files = {name: folder / name for name in members}
-        sidecars = {name: path for name, path in files.items() if name.lower().endswith(SIDECAR_SUFFIXES)}
+def folder_bundles(folder: Path) -> Iterator[Bundle | BadRecord]:
+    names = [file.name for file in folder.iterdir() if not file.name.startswith(".")]
+    for members in bundled_names(folder, names):
+        sidecars = {name: folder / name for name in members if name.lower().endswith(SIDECAR_SUFFIXES)}
         if any(path.stat().st_size > MAX_RECORD_BYTES for path in sidecars.values()):
             yield BadRecord(Reason.TOO_LARGE, f"{next(iter(sidecars))}: {OVERSIZED}")
         else:
-            yield Bundle({name: files[name].read_bytes() if name in sidecars else name for name in files})
+            yield Bundle(
+                {name: sidecars[name].read_bytes() if name in sidecars else name for name in members}
+            )
 
 
-def bundled_names(names: list[str]) -> list[str]:
-    """A folder's images and their sidecars, if most of the images have one."""
+def bundled_names(folder: Path, names: list[str]) -> list[list[str]]:
+    """A folder's images with their sidecars, by sample, if at least half the samples have one."""
     images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
-    stems = {*map(_stem, images)}
-    sidecars = [name for name in names if name.lower().endswith(SIDECAR_SUFFIXES) and _stem(name) in stems]
-    return images + sidecars if 2 * len({*map(_stem, sidecars)}) >= len(stems) > 0 else []
+    sidecars = [name for name in names if name.lower().endswith(SIDECAR_SUFFIXES)]
+    if len(sidecars) <= FEW_SIDECARS:  # A table of rows may have a picture's name.
+        sidecars = [name for name in sidecars if not _holds_rows(folder / name)]
+    for stem in (stem_of, lambda name: name.partition(".")[0]) if images and sidecars else ():
+        stems = {*map(stem, images)}
+        paired = [name for name in sidecars if stem(name) in stems]
+        if 2 * len({*map(stem, paired)}) >= len(stems):
+            ordered = sorted(images + paired, key=lambda name: (stem(name), name))
+            return [[*members] for _, members in groupby(ordered, stem)]
+    return []
 
 
-def _read_bundle(file: IO[bytes], members: Mapping[str, list[int]]) -> Bundle | BadRecord:
+def stem_of(name: str) -> str:
+    """The same for a.png, a.txt and a.png.txt."""
+    stem = name.rpartition(".")[0]
+    return stem.rpartition(".")[0] if stem.lower().endswith(IMAGE_SUFFIXES) else stem
+
+
+def _holds_rows(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n")
+    return (
+        path.suffix == ".json" and start.startswith(b"[") and not re.match(rb'\[\s*\{\s*"(role|from)"', start)
+    )
+
+
+def _read_bundle(file: IO[bytes], members: list[tuple[Any, ...]]) -> Bundle | BadRecord:
     files = {}
-    for name, (offset, size) in members.items():
+    for name, offset, size in members:
         if size > MAX_RECORD_BYTES:
             return BadRecord(Reason.TOO_LARGE, f"{name}: {OVERSIZED}")
+        if name in files:
+            return BadRecord(Reason.MALFORMED, f"the archive has {name} twice")
         file.seek(offset)
         files[name] = file.read(size)
     return Bundle(files)
@@ -136,7 +169,3 @@ def _inline_names(value: Any) -> Iterator[str]:
         value = list(value.values())
     for inner in value if isinstance(value, list) else ():
         yield from _inline_names(inner)
-
-
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0]

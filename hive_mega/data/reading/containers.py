@@ -6,9 +6,10 @@ A row is a parsed value, a `Document`, something that a worker will `parse`, or 
 import csv
 import io
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -17,7 +18,7 @@ from typing import IO, Any, Literal, TextIO
 from fsspec.compression import compr
 
 from hive_mega.data.faults import LFS_START, MAX_RECORD_BYTES, BadRecord, Reason
-from hive_mega.data.reading.bundles import bundled_names, folder_bundles, tar_bundles
+from hive_mega.data.reading.bundles import folder_bundles, tar_bundles
 from hive_mega.data.reading.json_rows import Rows, json_rows
 from hive_mega.data.records import Document
 from hive_mega.errors import UserError
@@ -39,6 +40,8 @@ MISNAMED = {
     b"\x1f\x8b": "is compressed with gzip; end its name in .gz",
     b"PK\x03\x04": "is a zip file or a workbook; unpack it, or save it as CSV. Zipped images are --images",
 }
+NO_DELIMITER = "\x1f"  # For a table of one column, whose cells may hold commas.
+WHOLLY_QUOTED = re.compile(r'"([^"]|"")*"\n?')
 TABLE_ROWS = 32  # Few, since each may hold images.
 TEXT_BLOCK = 2**18  # Characters.
 
@@ -46,6 +49,15 @@ TEXT_BLOCK = 2**18  # Characters.
 def kind_of(path: Path) -> Kind | None:
     suffixes = [suffix.lower() for suffix in path.suffixes[-2:]] or [""]
     return KINDS.get(suffixes[-1]) or (KINDS.get(suffixes[0]) if suffixes[-1] in COMPRESSIONS else None)
+
+
+def kind_of_content(path: Path) -> Kind:
+    """Rows of JSON come under any name."""
+    if (kind := kind_of(path) or "json") == "text":
+        with _explained(path), _open_text(path) as file, suppress(ValueError, RecursionError):
+            first = file.readline(MAX_RECORD_BYTES)
+            return "json" if first.startswith(("{", "[")) and '"' in first and json.loads(first) else kind
+    return kind
 
 
 def check_start(path: Path) -> None:
@@ -68,8 +80,7 @@ def read_rows(path: Path, kind: Kind) -> Rows:
             case "text":
                 yield from enumerate(_text_blocks(path), 1)
             case "folder":
-                names = [file.name for file in path.iterdir() if not file.name.startswith(".")]
-                yield from enumerate(folder_bundles(path, bundled_names(names)), 1)
+                yield from enumerate(folder_bundles(path), 1)
             case "tar":
                 with _open(path) as file:
                     yield from enumerate(tar_bundles(file, path.suffix.lower() not in COMPRESSIONS), 1)
@@ -94,9 +105,9 @@ def _open(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _open_text(path: Path) -> Iterator[TextIO]:
-    # Undecodable bytes survive to the row that holds them, so that only this row is refused.
-    with _open(path) as file, io.TextIOWrapper(file, "utf-8-sig", "surrogateescape") as text:
+def _open_text(path: Path, errors: str = "surrogateescape") -> Iterator[TextIO]:
+    """Undecodable bytes survive to the row that holds them, so that only this row is refused."""
+    with _open(path) as file, io.TextIOWrapper(file, "utf-8-sig", errors) as text:
         yield text
 
 
@@ -105,7 +116,9 @@ def _csv_rows(path: Path) -> Rows:
     csv.field_size_limit(MAX_RECORD_BYTES)
     with _open_text(path) as file:
         first = file.readline(MAX_RECORD_BYTES)
-        reader = csv.reader(chain([first], file), delimiter=max(",\t;|", key=first.count), strict=True)
+        delimiter = max(NO_DELIMITER + ",\t;|", key=first.count)
+        lines = chain([first], _quoted(file, first.count("\t")) if delimiter == "\t" else file)
+        reader = csv.reader(lines, delimiter=delimiter, strict=True)
         try:
             header = [name.strip() or f"column {place}" for place, name in enumerate(next(reader), 1)]
             for name in (name for name, times in Counter(header).items() if times > 1):
@@ -123,9 +136,27 @@ def _csv_rows(path: Path) -> Rows:
             raise ValueError(f"line {reader.line_num} has a stray quote: {error}") from None
 
 
+def _quoted(lines: Iterator[str], tabs: int) -> Iterator[str]:
+    """Most TSV files quote nothing, so a whole row's cell may well start with a quote of its own."""
+    is_open = False
+    for line in lines:
+        cells = line.split("\t")
+        goes_on = cells[-1].startswith('"') and cells[-1].count('"') % 2
+        if is_open or len(cells) != tabs + 1 or goes_on:
+            is_open ^= line.count('"') % 2 == 1
+            yield line
+        else:
+            yield "\t".join(
+                '"' + cell.removesuffix("\n").replace('"', '""') + '"'
+                if cell.startswith('"') and not WHOLLY_QUOTED.fullmatch(cell)
+                else cell
+                for cell in cells
+            )
+
+
 def _text_blocks(path: Path) -> Iterator[Document]:
     """A file is one document, which is handed on in blocks of whole lines."""
-    with _open_text(path) as file:
+    with _open_text(path, errors="strict") as file:  # Or one byte would cost a block's many lines.
         block = file.read(TEXT_BLOCK) + file.readline(TEXT_BLOCK)
         while block:
             following = file.read(TEXT_BLOCK) + file.readline(TEXT_BLOCK)

@@ -1,32 +1,15 @@
-"""The rule for a row's fields: each is used, known to teach nothing, counted, or refuses the row."""
+"""A row's fields by name, and the user's own names for them."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from more_itertools import always_iterable
-
 from hive_mega.data.faults import BadRecord
-from hive_mega.data.reading.image_sources import is_embedded_image, names_image
 from hive_mega.errors import UserError
 
-ROLES = ("question", "answer", "image", "system", "text", "ignore")
-COLUMNS_HINT = "--columns question=FIELD answer=FIELD image=FIELD system=FIELD"
-
-BOOKKEEPING = re.compile(
-    r"(.*_)?(id|idx|uid|uuid|index|key)|__\w+__|(data_)?source|dataset|split|licen[cs]e|url"
-    r"|(original_|image_)?(width|height)(_list)?|image_wh|status|error_message|exif|md5|sha256"
-)
-IDENTIFIER = re.compile(r"(.*_)?(id|idx|uid|uuid|key)|__\w+__")
-UNSUPPORTED = re.compile(
-    r"(video|audio)s?(_(path|url|file|name)s?)?|frames|mp4|mkv|avi|webm|mov|wav|mp3|flac|ogg"
-    r"|tools?|(tool|function)_calls?|tool_call_id|functions|objects|(\w+_)?(chosen|rejected)(_\w+)?|preference"
-    r"|(\w+_)?loss(_\w+)?|((sample|example|token)_)?weights?|(labels?|train|assistant|completion)_masks?"
-    r"|train(ing)?_(detail|on)\w*|(\w+_)?history"
-)
-MEDIA_SUFFIXES = (".mp4", ".mkv", ".avi", ".webm", ".mov", ".wav", ".mp3", ".flac", ".ogg", ".m4a")
+ROLES = ("question", "answer", "image", "system", "conversation", "text", "ignore")
+COLUMNS_HINT = "--columns question=FIELD answer=FIELD image=FIELD system=FIELD, or text=FIELD for plain text"
 
 
 @dataclass(frozen=True)
@@ -47,6 +30,9 @@ class Columns:
 
     def of(self, role: str) -> list[str]:
         return [name for each, name in self.pairs if each == role]
+
+    def ignoring(self, name: str) -> Self:
+        return replace(self, pairs=(*self.pairs, ("ignore", name)))
 
 
 class Fields:
@@ -69,22 +55,16 @@ class Fields:
         """The first that has a value, or None."""
         return next((self._left.pop(name) for name in names if name in self._left), None)
 
+    def take_first(self, names: Sequence[str]) -> list[Any]:
+        """As a list, empty if there is none."""
+        return [] if (value := self.take(*names)) is None else [value]
+
     def take_all(self, names: Sequence[str]) -> list[Any]:
         return [self._left.pop(name) for name in names if name in self._left]
 
-    def unused(self, images: Sequence[Path | bytes]) -> list[str]:
-        """Raises if the row would teach something else without one of them. `images` are those in use."""
-        unused = []
-        for name, value in self._left.items():
-            if IDENTIFIER.fullmatch(name) or (isinstance(value, str) and value.strip() in ("[]", "{}")):
-                continue
-            if any(_is_another_image(item, images) for item in always_iterable(value, (str, bytes, Mapping))):
-                raise unsupported(name, f"it holds an image; to use it, add --columns image={name}")
-            if UNSUPPORTED.fullmatch(name) or _holds_media_or_turns(value):
-                raise unsupported(name, "it would change what is learned")
-            if not BOOKKEEPING.fullmatch(name):
-                unused.append(name)
-        return unused
+    def has(self, names: Sequence[str]) -> bool:
+        """Whether the row has one of them, even empty or taken."""
+        return any(name in self.names for name in names)
 
 
 def unsupported(name: str, why: str) -> BadRecord:
@@ -102,23 +82,3 @@ def as_switch(value: Any) -> bool | None:
     """None unless it plainly says yes or no."""
     text = str(value).strip().lower()
     return True if text in ("true", "1", "1.0") else False if text in ("false", "0", "0.0") else None
-
-
-def _is_another_image(value: Any, images: Sequence[Path | bytes]) -> bool:
-    """Beside an image's bytes, its name or its address is only where it came from."""
-    if isinstance(value, Mapping):
-        return _is_another_image(value.get("bytes") or value.get("path") or value.get("url"), images)
-    if is_embedded_image(value):
-        return value not in images
-    if not names_image(value):
-        return False
-    name = PurePosixPath(value.replace("\\", "/")).name
-    return not any(isinstance(image, bytes) or "://" in value or image.name == name for image in images)
-
-
-def _holds_media_or_turns(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) else value
-    if isinstance(first, Mapping):
-        is_turn = {"role", "content"} <= first.keys() or {"from", "value"} <= first.keys()
-        return is_turn or _holds_media_or_turns(first.get("path"))
-    return isinstance(first, str) and first[-5:].lower().endswith(MEDIA_SUFFIXES) and "\n" not in first

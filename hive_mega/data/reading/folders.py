@@ -3,25 +3,24 @@
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from more_itertools import map_reduce
+
 from hive_mega.data.layout import MANIFEST, UNFINISHED_SUFFIX
-from hive_mega.data.reading.bundles import bundled_names
-from hive_mega.data.reading.containers import Kind, kind_of, read_rows
+from hive_mega.data.reading.bundles import bundled_names, stem_of
+from hive_mega.data.reading.containers import Kind, kind_of, kind_of_content, read_rows
 from hive_mega.data.reading.image_sources import IMAGE_SUFFIXES
+from hive_mega.data.reading.leftovers import MEDIA_SUFFIXES
+from hive_mega.data.reading.splits import split_of
 from hive_mega.errors import UserError
 
-SPLITS = {
-    "train": re.compile(r"(?<![a-z])train(ing|val|set)?(?![a-z])"),
-    "test": re.compile(r"(?<![a-z])(test(ing|mini|dev|set)?|eval(uation)?|held.?out|holdout)(?![a-z])"),
-    "validation": re.compile(r"(?<![a-z])(val(id(ation)?)?|dev)(?![a-z])"),
-}
 DESCRIPTIONS = re.compile(
     r"(dataset_(infos?|dict|metadata)|state|\w*config|\w+_stats|tokenizer|special_tokens_map|croissant)\.json"
-    r"|(readme|licen[cs]e|copying|notice|citation|changelog|requirements|merges|vocab|\w*sums?)\b.*\.(txt|md|rst)"
+    r"|((readme|licen[cs]e)([._-]\w+)?|copying|notice|citation|changelog|requirements|merges|vocab"
+    r"|(md5|sha\d+|check)sums?)\.(txt|md|rst)"
 )
 MOST_NAMED = 20  # Of a folder's files that are passed over for one reason. More are counted.
 
@@ -36,31 +35,70 @@ class PassedOver(NamedTuple):
     reason: str
 
 
-def survey(folder: Path, for_testing: bool) -> tuple[list[Found], list[PassedOver]]:
+def survey(folder: Path, for_testing: bool, passed: list[PassedOver]) -> list[Found]:
     found: list[Found] = []
-    passed: list[PassedOver] = []
+    pictured: set[int] = set()  # Hashes, since there may be millions.
     for parent, names in _walk(folder, passed):
-        bundled = {*bundled_names(names)}
+        bundled = {name for members in bundled_names(parent, names) for name in members}
         found += [Found(parent, "folder")] if bundled else []
-        by_reason = defaultdict(list)
-        for name in (name for name in names if name not in bundled):
-            if reason := _reason_to_pass_over(parent, name):
-                by_reason[reason].append(name)
-            else:
-                found.append(Found(parent / name, kind_of(Path(name)) or "json"))
-        for reason, listed in by_reason.items():
-            shown = listed if len(listed) <= MOST_NAMED else [f"{listed[0]} and {len(listed) - 1:,} more"]
-            passed += (PassedOver(str(parent / name), reason) for name in shown)
-    splits = [_split_of(each.path.relative_to(folder)) for each in found]
-    preferred = ("test", "validation", "train") if for_testing else ("train", "validation", "test")
-    wanted = next((split for split in preferred if split in splits), None)
-    if not for_testing and None in splits:
-        wanted = "train"
-    others = {each: split for each, split in zip(found, splits, strict=True) if split not in (wanted, None)}
+        loose = [name for name in names if name not in bundled]
+        pictured |= {
+            hash(stem_of(name)) for name in loose if name.lower().endswith(IMAGE_SUFFIXES + MEDIA_SUFFIXES)
+        }
+        found += _sift(parent, loose, passed)
+    found = _of_one_split(found, folder, for_testing, passed)
+    return _without_strays(found, pictured, passed)
+
+
+def sift_matches(paths: list[Path], for_testing: bool, passed: list[PassedOver]) -> list[Found]:
+    by_parent = map_reduce(paths, lambda path: path.parent, lambda path: path.name)
+    found = [each for parent, names in by_parent.items() for each in _sift(parent, names, passed)]
+    return _of_one_split(found, Path(os.path.commonpath(by_parent)), for_testing, passed)
+
+
+def _sift(parent: Path, names: list[str], passed: list[PassedOver]) -> list[Found]:
+    by_reason = map_reduce(names, lambda name: _reason_to_pass_over(parent, name))
+    for reason, listed in by_reason.items():
+        shown = listed if len(listed) <= MOST_NAMED else [f"{listed[0]} and {len(listed) - 1:,} more"]
+        passed += (PassedOver(str(parent / name), reason) for name in shown) if reason else ()
+    return [Found(parent / name, kind_of_content(parent / name)) for name in by_reason.get(None, ())]
+
+
+def _of_one_split(found: list[Found], root: Path, for_testing: bool, passed: list[PassedOver]) -> list[Found]:
+    splits = {each: split_of(each.path.relative_to(root)) for each in found}
+    present = {*splits.values()}
+    if for_testing:
+        wanted = next((split for split in ("test", "validation") if split in present), "train")
+    else:
+        wanted = (present.pop() if len(present) == 1 else None) or "train"
+    reasons = {each: f"the {split} split" for each, split in splits.items() if split not in (wanted, None)}
+    return _without(found, reasons, passed)
+
+
+def _without_strays(found: list[Found], pictured: set[int], passed: list[PassedOver]) -> list[Found]:
+    """Beside tables, text files are mostly notes, and an image's sidecar is mostly its annotation."""
+    texts = [each for each in found if each.kind == "text"]
+    tables = [each for each in found if each.kind not in ("text", "folder")]
+    reasons = {
+        each: "the caption of a picture that is not beside it"
+        for each in texts
+        if hash(stem_of(each.path.name)) in pictured
+    }
+    if texts and sum(each.path.stat().st_size for each in texts) < sum(
+        each.path.stat().st_size for each in tables
+    ):
+        reasons |= dict.fromkeys(texts, "text beside larger tables")
+    homes = {each.path.parent for each in tables}
+    for each in (each for each in found if each.kind == "folder" and homes & {each.path, *each.path.parents}):
+        reasons[each] = "images with sidecars, which a table beside or above them may name"
+    return _without(found, reasons, passed)
+
+
+def _without(found: list[Found], reasons: dict[Found, str], passed: list[PassedOver]) -> list[Found]:
     passed += (
-        PassedOver(str(each.path), f"the {split} split; name it to read it") for each, split in others.items()
+        PassedOver(str(each.path), f"{reason}; name it to read it") for each, reason in reasons.items()
     )
-    return [each for each in found if each not in others], passed
+    return [each for each in found if each not in reasons]
 
 
 def _walk(folder: Path, passed: list[PassedOver]) -> Iterator[tuple[Path, list[str]]]:
@@ -122,12 +160,3 @@ def _is_download_log(path: Path) -> bool:
         return False
     _, row = next(read_rows(path, "parquet"), (0, {}))
     return {"key", "url"} <= row.keys() or {"key", "status"} <= row.keys()
-
-
-def _split_of(path: Path) -> str | None:
-    """The innermost name that tells."""
-    for part in reversed(path.parts):
-        for split, pattern in SPLITS.items():
-            if pattern.search(part.lower()):
-                return split
-    return None

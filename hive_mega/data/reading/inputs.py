@@ -17,13 +17,14 @@ from hive_mega.config import MAX_TILES
 from hive_mega.console import BarIfSlow
 from hive_mega.data.faults import BadRecord
 from hive_mega.data.reading.bundles import Bundle
-from hive_mega.data.reading.containers import KINDS, Kind, check_start, kind_of, read_rows
+from hive_mega.data.reading.containers import KINDS, Kind, check_start, kind_of, kind_of_content, read_rows
 from hive_mega.data.reading.fields import Columns, Fields
-from hive_mega.data.reading.folders import Found, PassedOver, survey
+from hive_mega.data.reading.folders import Found, PassedOver, sift_matches, survey
 from hive_mega.data.reading.image_sources import ImageFolder
 from hive_mega.data.reading.json_rows import JsonText, Rows
 from hive_mega.data.reading.rows import parse_row
-from hive_mega.data.records import Document, Record, as_text
+from hive_mega.data.reading.splits import split_of
+from hive_mega.data.records import Document, Record
 from hive_mega.errors import UserError
 from hive_mega.paths import expanded
 
@@ -53,7 +54,7 @@ class InputFile:
 
     def record(self, row: Any) -> Record | Document:
         if isinstance(row, Document):
-            return row._replace(text=as_text(row.text, keep_spaces=True))
+            return row
         return parse_row(_parsed(row), self.images, self.columns)
 
     def records(self) -> Iterator[tuple[str, Record | Document | BadRecord]]:
@@ -106,9 +107,11 @@ def find_inputs(
         bound = ANYWHERE if allow_outside else bound
         given = own_images and ImageFolder.at(own_images, ANYWHERE if allow_outside else None)
         for path, kind in _files_in(paths, name, for_testing, inputs):
+            is_held_out = for_testing or split_of(path.name) in ("test", "validation")
+            own_columns = mapping.ignoring("split") if is_held_out else mapping
             beside = ImageFolder.at(path if kind == "folder" else path.parent, bound)
             inputs.files.append(
-                InputFile(path, kind, beside if kind == "folder" else given or beside, mapping)
+                InputFile(path, kind, beside if kind == "folder" else given or beside, own_columns)
             )
     # Before any is opened, since one may be excluded for being broken; and again for those that are listed.
     unmatched = _exclude(inputs, exclude)
@@ -157,13 +160,16 @@ def _expand(name: str) -> tuple[list[Path], Path | None]:
 
 def _files_in(paths: list[Path], name: str | Path, for_testing: bool, inputs: Inputs) -> list[Found]:
     found: list[Found] = []
-    for path in paths:
-        files, passed = (
-            survey(path, for_testing) if path.is_dir() else ([Found(path, kind_of(path) or "json")], [])
-        )
-        found += files
-        inputs.passed_over += passed
+    for path in (path for path in paths if path.is_dir()):
+        found += survey(path, for_testing, inputs.passed_over)
+    files = [path for path in paths if not path.is_dir()]
+    if len(paths) > 1 and files:  # A pattern's matches are sifted as a folder's are.
+        found += sift_matches(files, for_testing, inputs.passed_over)
+    else:
+        found += (Found(path, kind_of_content(path)) for path in files)
     if not found:
+        for file, reason in (each for each in inputs.passed_over if "name it" in each.reason):
+            raise UserError(f"{name} holds nothing to read; {file} is {reason}")
         raise UserError(
             f"{name} holds no rows: no file ending in {', '.join(KINDS)}, and no captioned images"
         )
@@ -232,7 +238,7 @@ def _meta_input(meta: InputFile, name: str, values: Any) -> InputFile:
     root = (start / (entry.root or "")).resolve()
     bound = root if meta.images.bound == meta.images.root else meta.images.bound
     images = ImageFolder(root, bound, is_zip=root.is_file())
-    kind = kind_of(path) or "json"
+    kind = kind_of_content(path)
     return replace(
         meta,
         path=path,

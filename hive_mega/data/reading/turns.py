@@ -1,5 +1,6 @@
 """A conversation's turns, however they are spelled."""
 
+import ast
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,13 +14,14 @@ from hive_mega.data.reading.fields import Fields, as_switch, unsupported
 from hive_mega.data.records import ASSISTANT, PLACEHOLDER, SYSTEM, USER, Message, as_text, make_message
 
 # All of a row's are joined, in this order. Of its answers, the first counts.
-QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "user", "human", "inputs", "input")
+JOINED_QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "inputs", "input")
+QUESTIONS = (*JOINED_QUESTIONS, "user", "human")
 ANSWERS = ("output", "response", "completion", "answer", "assistant", "solution", "targets", "target")
 SYSTEMS = ("system_prompt", "system", "system_message")
 # What a turn's flag says when the turn is to be learned.
 LOSS_FLAGS = {
     **dict.fromkeys(("loss", "weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True),
-    **dict.fromkeys(("train", "training", "trainable", "label"), True),
+    **dict.fromkeys(("train", "training", "trainable", "output_with_loss"), True),
     "masked": False,
 }
 TOOL_ROLES = ("tool", "function", "function_call", "tool_call", "tool_response", "observation", "ipython")
@@ -34,15 +36,8 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
     muted: set[int] = field(default_factory=set)  # Answers that are only context.
     images: list[Any] = field(default_factory=list)
+    indices: list[int] = field(default_factory=list)  # Of the row's images, where its parts give them.
     parts: list[Fields] = field(default_factory=list)  # For the rule on what is left of them.
-
-    def add(self, role: str, content: Any) -> None:
-        """Whole turns, or else one turn's content."""
-        first = content[0] if isinstance(content, list) and content else content
-        if isinstance(first, Mapping) and not first.keys().isdisjoint(("role", "from")):
-            self.add_turns(content)
-        else:
-            self._say(role, content)
 
     def add_turns(self, turns: Any) -> None:
         for turn in _as_list(turns):
@@ -54,41 +49,77 @@ class Conversation:
             else:
                 raise BadRecord(Reason.MALFORMED, f"a turn is a {type(turn).__name__}, with no role")
 
-    def add_question(self, pieces: list[Any]) -> None:
-        if not pieces:
+    def add_exchange(self, questions: list[Any], answers: list[Any]) -> None:
+        """Each from one field or several. Two lists of texts side by side are so many exchanges."""
+        if not questions:
             raise BadRecord(Reason.NO_QUESTION)
-        texts = [_lines(piece) for piece in pieces]
-        if None in texts:  # Whole turns. As in TRL, only the answer that follows them is learned.
-            first = len(self.messages)
-            for piece in pieces:
-                self.add(USER, piece)
-            self.muted |= {*range(first, len(self.messages))}
-        else:
+        questions, answers = ([_turns_in(each) or each for each in side] for side in (questions, answers))
+        sides = [*questions, *answers]
+        if len(sides) == 2 and all(map(_is_texts, sides)) and len(sides[0]) == len(sides[1]):
+            return self.add_turns([*map(list, zip(*sides, strict=True))])
+        if all(not isinstance(each, list | Mapping) or _is_texts(each) for each in questions):
+            texts = ("\n".join(map(as_text, _as_parts(each))) for each in questions)
             self._say(USER, "\n".join(dict.fromkeys(filter(None, texts))))
+        else:  # Whole turns. As in TRL, only the answer that follows them is learned.
+            first = len(self.messages)
+            for each in questions:
+                self._add(USER, each)
+            self.muted |= {*range(first, len(self.messages))}
+            if len(answers) == 1 and _turns_in(answers[0]) and _turns_in(questions[0]):
+                asked, answered = _as_parts(questions[0]), _as_parts(answers[0])
+                answers = [answered[len(asked) :] or None] if answered[: len(asked)] == asked else answers
+        return self.add_answer(answers)
 
-    def add_system(self, prompt: Any) -> None:
-        self._say(SYSTEM, prompt)
+    def add_answer(self, answers: list[Any]) -> None:
+        if len(answers) != 1:
+            self._say(ASSISTANT, "\n".join(map(as_text, answers)))
+        elif _is_texts(answers[0]) and len({*answers[0]}) > 1:
+            raise BadRecord(Reason.MALFORMED, f"it has {len(answers[0])} answers to one question")
+        else:
+            self._add(ASSISTANT, answers[0][0] if _is_texts(answers[0]) else answers[0])
+
+    def add_text(self, text: str, request: str) -> None:
+        """As the answer to `request`; without one, with its spacing as it is."""
+        self.messages += (
+            [Message(USER, request), Message(ASSISTANT, text.strip())]
+            if request
+            else [Message(ASSISTANT, text)]
+        )
+
+    def _add(self, role: str, content: Any) -> None:
+        """Whole turns, or else one turn's content."""
+        if turns := _turns_in(content):
+            self.add_turns(turns)
+        else:
+            self._say(role, content)
 
     def _add_turn(self, turn: Fields) -> None:
         role = turn.take("from", "role")
-        if role is None and not {*turn.names}.isdisjoint(ANSWERS):  # A question and its answer in one.
+        if role is None and turn.has(ANSWERS):  # A question and its answer in one.
             if prompt := turn.take(*SYSTEMS):
-                self.add_system(prompt)
-            self.add_question(turn.take_all(QUESTIONS))
-            self._say(ASSISTANT, turn.take(*ANSWERS))
+                self._say(SYSTEM, prompt)
+            questions, answers = take_questions(turn), turn.take_first(ANSWERS)
+            if not questions and not self.messages and turn.has(["input"]):  # XTuner's plain text.
+                self.add_answer(answers)
+            else:
+                self.add_exchange(questions, answers)
         else:
             if str(role).lower() in TOOL_ROLES:
                 raise BadRecord(f"unsupported role '{role}'", "tool calls are not trained")
             if {*turn.names}.isdisjoint(("value", "content", "text")):
                 raise BadRecord(Reason.MALFORMED, f"a turn has only {turn.names}, and no 'content'")
             own_images = [image for each in turn.take_all(("images", "image")) for image in as_images(each)]
-            self._say(role, turn.take("value", "content", "text"), own_images)
+            self._say(
+                ASSISTANT if role == "pretrain" else role, turn.take("value", "content", "text"), own_images
+            )
         self._take_loss_flags(turn)
 
     def _take_loss_flags(self, turn: Fields) -> None:
-        for name in (name for name in turn if name in LOSS_FLAGS):
+        for name in turn:
+            if name not in LOSS_FLAGS and not (name == "label" and isinstance(turn.peek(name), bool)):
+                continue
             switch = as_switch(value := turn.take(name))
-            is_learned = switch == LOSS_FLAGS[name]
+            is_learned = switch == LOSS_FLAGS.get(name, True)
             if switch is None or (is_learned and self.messages[-1].role != ASSISTANT):
                 raise unsupported(name, f"it is {value} on a turn; only an answer is learned, wholly or not")
             if not is_learned:
@@ -116,6 +147,8 @@ class Conversation:
             return as_text(fields.take("text", "value", "content"))
         if kind not in ("image", "image_url", "input_image"):
             raise BadRecord(f"unsupported part '{str(kind)[:40]}'", "only text and images are trained")
+        if isinstance(index := fields.take("index"), int):
+            self.indices.append(index)
         self.images += as_images(
             fields.take("image", "image_url", "url", "path", "value", "base64", "content")
         )
@@ -124,6 +157,10 @@ class Conversation:
     def _fields(self, mapping: Mapping[Any, Any]) -> Fields:
         self.parts.append(Fields(mapping, self.ignored))
         return self.parts[-1]
+
+
+def take_questions(fields: Fields) -> list[Any]:
+    return fields.take_all(JOINED_QUESTIONS) or fields.take_first(QUESTIONS)
 
 
 def as_images(value: Any) -> list[Any]:
@@ -148,14 +185,24 @@ def _as_parts(content: Any) -> list[Any]:
 
 
 def _parsed(cell: Any) -> Any:
-    """A table without lists holds them as JSON."""
-    if isinstance(cell, str) and cell.startswith("["):
-        with suppress(ValueError, RecursionError):
-            return json.loads(cell)
+    """A table without lists holds them as JSON, or as Python prints them."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(cell, str) and cell.startswith("[") else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(cell)
     return cell
 
 
-def _lines(value: Any) -> str | None:
-    """Of a text or a list of them, such as a question's choices."""
-    items = _as_parts(value)
-    return None if any(isinstance(item, Mapping) for item in items) else "\n".join(map(as_text, items))
+def _turns_in(value: Any) -> Any:
+    """The value, if it is one turn or a list of them."""
+    value = _parsed(value) if isinstance(value, str) and value.startswith("[{") else value
+    first = value[0] if isinstance(value, list) and value else value
+    has_role = isinstance(first, Mapping) and not first.keys().isdisjoint(("role", "from"))
+    return value if has_role and not first.keys().isdisjoint(("content", "value", "text")) else None
+
+
+def _is_texts(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and not any(isinstance(item, list | Mapping) for item in value)
+    )
