@@ -79,7 +79,7 @@ class ChatTemplate:
         return not self._tokenizer.decode(ids[max(0, end - CHARACTER_TOKENS) : end]).endswith(UNFINISHED)
 
     def _plain(self, text: str) -> list[int]:
-        ids = self._tokenizer.encode(text)
+        ids = self._tokenizer.encode(text) if text else []
         if not self._special_set.isdisjoint(ids):
             raise BadRecord(Reason.MALFORMED, "this tokenizer cannot spell a special token as text")
         return ids

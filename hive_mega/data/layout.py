@@ -24,6 +24,7 @@ UNFINISHED_SUFFIX = ".unfinished"
 # Sorted, as MDS stores them. All are raw bytes, and readers never take an encoding from the data set.
 COLUMNS = ("grids", "images", "input_ids", "supervised")
 SHARED_BYTES = 1024  # A smaller image is not worth reading another row for.
+GRID = struct.Struct("<III")
 POINTER = struct.Struct("<II")  # A row of the shard, and which of its images.
 SHARD_HASH = "xxh128"
 LENGTH_ENTRY = np.dtype([("tokens", "<u4"), ("supervised", "<u4"), ("tiles", "<u4"), ("checksum", "<u4")])
@@ -60,9 +61,9 @@ def checksum(columns: Mapping[str, bytes]) -> int:
 
 
 def to_columns(sample: StoredSample) -> dict[str, bytes]:
-    grids = [(*grid, len(image)) for grid, image in zip(sample.grids, sample.images, strict=True)]
+    grids = [GRID.pack(*grid, len(image)) for grid, image in zip(sample.grids, sample.images, strict=True)]
     return {
-        "grids": np.array(grids, "<u4").tobytes(),
+        "grids": b"".join(grids),
         "images": b"".join(sample.images),
         "input_ids": sample.tokens.ids.astype("<i4").tobytes(),
         "supervised": sample.tokens.supervised.tobytes(),
@@ -74,46 +75,51 @@ def from_columns(columns: Mapping[str, bytes]) -> StoredSample:
     return StoredSample(
         Tokens(ids, np.frombuffer(columns["supervised"], bool).copy()),
         _images(columns),
-        [Grid(across, down) for across, down, _ in grids_of(columns).tolist()],
+        [Grid(across, down) for across, down, _ in grids_of(columns)],
     )
 
 
-def grids_of(columns: Mapping[str, bytes]) -> np.ndarray:
+def grids_of(columns: Mapping[str, bytes]) -> list[tuple[int, int, int]]:
     """Each image's columns, rows and size."""
-    return np.frombuffer(columns["grids"], "<u4").reshape(-1, 3).copy()
+    return [*GRID.iter_unpack(columns["grids"])]
 
 
 def sharing_images(rows: Iterable[dict[str, bytes]]) -> Iterator[dict[str, bytes]]:
     """One shard's rows as they are stored. An image that an earlier row holds is a pointer, of size 0."""
     holders: dict[bytes, bytes] = {}
     for row, columns in enumerate(rows):
-        grids, images = grids_of(columns), _images(columns)
-        for number, image in enumerate(images):
+        pointers = {}
+        for number, image in enumerate(_images(columns)):
             own = POINTER.pack(row, number)
             if (
                 len(image) > SHARED_BYTES
                 and (holder := holders.setdefault(xxhash.xxh128_digest(image), own)) != own
             ):
-                grids[number, 2], images[number] = 0, holder
-        yield (
-            columns if grids[:, 2].all() else columns | {"grids": grids.tobytes(), "images": b"".join(images)}
-        )
+                pointers[number] = (holder, 0)
+        yield _replaced(columns, pointers)
 
 
 def with_own_images(
     stored: dict[str, bytes], read_row: Callable[[int], dict[str, bytes]]
 ) -> dict[str, bytes]:
     """The inverse, for one row."""
-    if (grids := grids_of(stored))[:, 2].all():
-        return stored
-    images = _images(stored)
-    for number in np.flatnonzero(grids[:, 2] == 0):
-        row, which = POINTER.unpack(images[number])
-        images[number] = _images(read_row(row))[which]
-        grids[number, 2] = len(images[number])
-    return stored | {"grids": grids.tobytes(), "images": b"".join(images)}
+    images = {}
+    for number in (number for number, (*_, size) in enumerate(grids_of(stored)) if not size):
+        row, which = POINTER.unpack(_images(stored)[number])
+        images[number] = (image := _images(read_row(row))[which], len(image))
+    return _replaced(stored, images)
+
+
+def _replaced(columns: dict[str, bytes], images: Mapping[int, tuple[bytes, int]]) -> dict[str, bytes]:
+    """With other bytes and sizes for some of its images."""
+    if not images:
+        return columns
+    contents, grids = _images(columns), grids_of(columns)
+    for number, (content, size) in images.items():
+        contents[number], grids[number] = content, (*grids[number][:2], size)
+    return columns | {"grids": b"".join(GRID.pack(*grid) for grid in grids), "images": b"".join(contents)}
 
 
 def _images(columns: Mapping[str, bytes]) -> list[bytes]:
-    sizes = (size or POINTER.size for size in grids_of(columns)[:, 2].tolist())
+    sizes = (size or POINTER.size for *_, size in grids_of(columns))
     return [columns["images"][start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]

@@ -4,7 +4,9 @@ A piece is a .bin file of the samples' columns and images, and a .json file that
 written last, so a piece that has one is whole and is not made again.
 """
 
+import io
 import os
+import struct
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,6 +33,7 @@ CHUNK_ROWS = 256
 CHUNK_ROWS_WITH_IMAGES = 64
 CHUNK_CHARACTERS = 2**21
 EMBEDDING_KINDS = ("parquet", "arrow", "tar")
+OFFSET = struct.Struct("<Q")  # Of an image in its piece.
 CUT, LOSSY = "cut", "characters lost"
 
 
@@ -192,7 +195,7 @@ class _PieceWriter:
             if key not in self._offsets:
                 self._offsets[key] = self.output.tell()
                 self.output.write(image)
-        written = columns | {"images": np.array([self._offsets[key] for key in keys], "<u8").tobytes()}
+        written = columns | {"images": b"".join(OFFSET.pack(self._offsets[key]) for key in keys)}
         return Entry(
             tokens=len(sample.tokens.ids),
             supervised=int(np.count_nonzero(sample.tokens.supervised)),
@@ -219,13 +222,14 @@ class _PieceWriter:
 
 
 def read_columns(folder: Path, name: str, offset: int, column_sizes: Sequence[int]) -> dict[str, bytes]:
-    with (folder / f"{name}.bin").open("rb") as file:
-        file.seek(offset)
-        columns = {column: file.read(size) for column, size in zip(COLUMNS, column_sizes, strict=True)}
-        places = zip(
-            grids_of(columns)[:, 2].tolist(), np.frombuffer(columns["images"], "<u8").tolist(), strict=True
-        )
-        return columns | {"images": b"".join(os.pread(file.fileno(), *place) for place in places)}
+    descriptor = os.open(f"{folder}/{name}.bin", os.O_RDONLY)  # A buffered file costs more than the reads.
+    try:
+        read = io.BytesIO(os.pread(descriptor, sum(column_sizes), offset)).read
+        columns = dict(zip(COLUMNS, map(read, column_sizes), strict=True))
+        places = zip(grids_of(columns), OFFSET.iter_unpack(columns["images"]), strict=True)
+        return columns | {"images": b"".join(os.pread(descriptor, size, at) for (*_, size), (at,) in places)}
+    finally:
+        os.close(descriptor)
 
 
 def _characters(numbered_row: tuple[int, Any]) -> int:

@@ -49,11 +49,11 @@ class Fields:
         return iter([*self._left])
 
     def peek(self, *names: str) -> Any:
-        return next((self._left[name] for name in names if name in self._left), None)
+        return next(map(self._left.get, filter(self._left.__contains__, names)), None)
 
     def take(self, *names: str) -> Any:
         """The first that has a value, or None."""
-        return next((self._left.pop(name) for name in names if name in self._left), None)
+        return next(map(self._left.pop, filter(self._left.__contains__, names)), None)
 
     def take_first(self, names: Sequence[str]) -> list[Any]:
         """As a list, empty if there is none."""
@@ -64,7 +64,7 @@ class Fields:
 
     def has(self, names: Sequence[str]) -> bool:
         """Whether the row has one of them, even empty or taken."""
-        return any(name in self.names for name in names)
+        return not set(self.names).isdisjoint(names)
 
 
 def unsupported(name: str, why: str) -> BadRecord:

@@ -5,7 +5,6 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -45,7 +44,7 @@ class ImageFolder:
         return cls(root.resolve(), (bound or root).resolve(), root.is_file())
 
     def locate(self, image: Any) -> Path | bytes:
-        if isinstance(image, Mapping):
+        if isinstance(image, dict):
             image = image.get("bytes") or image.get("path") or image.get("url")
         if isinstance(image, bytes):
             return image
@@ -58,10 +57,10 @@ class ImageFolder:
             raise BadRecord(Reason.IMAGE_URL, image)
         if self.is_zip:
             return self._unzip(os.path.normpath(image))
-        path = Path(os.path.realpath(self.root / image))
-        if not path.is_relative_to(self.bound):
+        path = os.path.realpath(os.path.join(self.root, image))  # noqa: PTH118 (pathlib is slow here)
+        if not f"{path}/".startswith(f"{self.bound}/".replace("//", "/")):
             raise BadRecord(Reason.IMAGE_OUTSIDE, image)
-        return path
+        return Path(path)
 
     def _unzip(self, name: str) -> bytes:
         """A zip file stands for a folder of its name, whether or not its members repeat that name."""

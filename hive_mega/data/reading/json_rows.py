@@ -21,8 +21,7 @@ class JsonText(NamedTuple):
 
     def parse(self) -> Any:
         try:
-            # Decimal keeps a numeric answer as it was written: 2.50, not 2.5.
-            return json.loads(self.text, parse_float=Decimal, object_pairs_hook=_without_repeats)
+            return _DECODER.decode(self.text if isinstance(self.text, str) else self.text.decode("utf-8-sig"))
         except (ValueError, RecursionError) as error:
             raise BadRecord(Reason.BROKEN_JSON, str(error)) from None
 
@@ -108,3 +107,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for name in (name for name, value in pairs if mapping[name] != value):
             raise ValueError(f"the field '{name}' is there twice")
     return mapping
+
+
+# Decimal keeps a numeric answer as it was written: 2.50, not 2.5.
+_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_without_repeats)

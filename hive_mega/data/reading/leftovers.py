@@ -1,7 +1,7 @@
 """The rule for the fields that no layout takes: each teaches nothing, is counted, or refuses its row."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,7 @@ def unused_fields(fields: Fields, images: Sequence[Path | bytes], folder: ImageF
         for item in _items(value):
             if _is_another_image(item, images, folder) and (is_embedded_image(item) or not is_origin):
                 raise unsupported(name, f"it holds an image; to use it, add --columns image={name}")
-            if isinstance(item, Mapping) or _names_media(item):
+            if isinstance(item, dict) or _names_media(item):
                 raise unsupported(name, "it holds turns, a video or a sound")
         if UNSUPPORTED.fullmatch(name):
             raise unsupported(name, "it would change what is learned")
@@ -68,11 +68,10 @@ def unused_fields(fields: Fields, images: Sequence[Path | bytes], folder: ImageF
 def _items(value: Any, depth: int = 4) -> Iterator[Any]:
     """The texts, bytes and turns in it. A list's first items stand for the rest."""
     if isinstance(value, str | bytes) or (
-        isinstance(value, Mapping)
-        and ({"role", "content"} <= value.keys() or {"from", "value"} <= value.keys())
+        isinstance(value, dict) and ({"role", "content"} <= value.keys() or {"from", "value"} <= value.keys())
     ):
         yield value
-    elif depth and isinstance(value, list | Mapping):
+    elif depth and isinstance(value, list | dict):
         for inner in value[:8] if isinstance(value, list) else value.values():
             yield from _items(inner, depth - 1)
 

@@ -1,7 +1,6 @@
 """Which images a row has, and in which order."""
 
 import re
-from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -16,6 +15,7 @@ IMAGES = (
     *(f"{kind}_{way}{s}" for kind in ("image", "img") for way in ("path", "file", "url") for s in ("", "s")),
 )
 FILES = ("file_name", "file_names", "filename", "image_name")  # An image's only if it is named like one.
+PREFERENCE = {name: place for place, name in enumerate((*IMAGES, *FILES))}
 NUMBERED_IMAGE = re.compile(r"(?:image|img)_?(\d{1,3})")
 NUMBERED_PLACEHOLDER = re.compile(r"<\|?image[ _-]?(\d{1,3})\|?>")
 IMAGE_TAG = re.compile(r"<img>([^<>]+)</img>")
@@ -25,9 +25,9 @@ LOST_MEDIA = re.compile(rf"{XTUNER_PLACEHOLDER}|^<(video|audio)>(?! )|\n<(video|
 def listed_images(fields: Fields) -> list[Any]:
     """The first field's that has any, or rather one that holds their bytes; then the numbered fields'."""
     names = [*fields]
-    present = [name for name in IMAGES if name in names]
-    present += [
-        name for name in FILES if name in names and any(map(names_image, as_images(fields.peek(name))))
+    present = sorted(filter(PREFERENCE.__contains__, names), key=PREFERENCE.__getitem__)
+    present = [
+        name for name in present if name not in FILES or any(map(names_image, as_images(fields.peek(name))))
     ]
     if len(present) > 1:
         present.sort(key=lambda name: not _is_embedded(as_images(fields.peek(name))))
@@ -65,7 +65,7 @@ def in_order(talk: Conversation, listed: list[Any], fields: Fields) -> tuple[lis
 
 
 def _is_embedded(images: list[Any]) -> bool:
-    return all(is_embedded_image(each.get("bytes") if isinstance(each, Mapping) else each) for each in images)
+    return all(is_embedded_image(each.get("bytes") if isinstance(each, dict) else each) for each in images)
 
 
 def _one_list(inline: list[Any], listed: list[Any]) -> list[Any]:
@@ -73,7 +73,7 @@ def _one_list(inline: list[Any], listed: list[Any]) -> list[Any]:
     if not inline or not listed:
         return inline or listed
     if _is_embedded(listed):
-        held = {PurePosixPath(_name_of(each)).name: each for each in listed if isinstance(each, Mapping)}
+        held = {PurePosixPath(_name_of(each)).name: each for each in listed if isinstance(each, dict)}
         names = [PurePosixPath(_name_of(each)).name for each in inline]
         if len(held) == len(listed) and {*names} == held.keys():
             return [held[name] for name in names]
@@ -85,4 +85,4 @@ def _one_list(inline: list[Any], listed: list[Any]) -> list[Any]:
 
 
 def _name_of(image: Any) -> str:
-    return str(image.get("path") or image.get("url") if isinstance(image, Mapping) else image)
+    return str(image.get("path") or image.get("url") if isinstance(image, dict) else image)

@@ -1,6 +1,5 @@
 """The many layouts of a row, brought to a conversation with its images, or to a plain document."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
@@ -21,7 +20,7 @@ CAPTIONS = ("caption", "txt", "text")
 def parse_row(row: Any, folder: ImageFolder, columns: Columns) -> Record | Document:
     if isinstance(row, list | str):
         row = {"messages" if isinstance(row, list) else "text": row}
-    if not isinstance(row, Mapping):
+    if not isinstance(row, dict):
         raise BadRecord(Reason.NO_CONVERSATION, "the row is not an object")
     fields, talk = Fields(row, columns.of("ignore")), Conversation(columns.of("ignore"))
     # A role that the user has mapped, and whose field this row has, is not looked for under its usual names.
@@ -106,7 +105,7 @@ def _choices(fields: Fields, answers: list[Any]) -> list[str]:
     ):
         return []
     choices, answer = fields.take(names[0]), str(answers[0]).strip()
-    if isinstance(choices, Mapping):
+    if isinstance(choices, dict):
         pairs = (
             zip(choices["label"], choices["text"], strict=False)
             if {*choices} == {"label", "text"}

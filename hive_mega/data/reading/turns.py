@@ -10,7 +10,7 @@ from typing import Any
 from more_itertools import always_iterable
 
 from hive_mega.data.faults import BadRecord, Reason
-from hive_mega.data.reading.fields import Fields, as_switch, unsupported
+from hive_mega.data.reading.fields import Fields, as_switch, is_absent, unsupported
 from hive_mega.data.records import ASSISTANT, PLACEHOLDER, SYSTEM, USER, Message, as_text, make_message
 
 # All of a row's are joined, in this order. Of its answers, the first counts.
@@ -25,6 +25,7 @@ LOSS_FLAGS = {
     "masked": False,
 }
 TOOL_ROLES = ("tool", "function", "function_call", "tool_call", "tool_response", "observation", "ipython")
+PLAIN_TURNS = {frozenset(keys): keys for keys in (("from", "value"), ("role", "content"))}
 XTUNER_PLACEHOLDER = "<IMG_CONTEXT>"
 
 
@@ -44,7 +45,10 @@ class Conversation:
             if isinstance(turn, list) and len(turn) == 2:
                 self._say(USER, turn[0])
                 self._say(ASSISTANT, turn[1])
-            elif isinstance(turn, Mapping):
+            elif isinstance(turn, dict) and (keys := PLAIN_TURNS.get(frozenset(turn))):
+                role, content = map(turn.get, keys)  # Nearly all are so, and leave no field to account for.
+                self._say(role, None if is_absent(content) else content)
+            elif isinstance(turn, dict):
                 self._add_turn(self._fields(turn))
             else:
                 raise BadRecord(Reason.MALFORMED, f"a turn is a {type(turn).__name__}, with no role")
@@ -57,7 +61,7 @@ class Conversation:
         sides = [*questions, *answers]
         if len(sides) == 2 and all(map(_is_texts, sides)) and len(sides[0]) == len(sides[1]):
             return self.add_turns([*map(list, zip(*sides, strict=True))])
-        if all(not isinstance(each, list | Mapping) or _is_texts(each) for each in questions):
+        if all(not isinstance(each, list | dict) or _is_texts(each) for each in questions):
             texts = ("\n".join(map(as_text, _as_parts(each))) for each in questions)
             self._say(USER, "\n".join(dict.fromkeys(filter(None, texts))))
         else:  # Whole turns. As in TRL, only the answer that follows them is learned.
@@ -104,14 +108,10 @@ class Conversation:
             else:
                 self.add_exchange(questions, answers)
         else:
-            if str(role).lower() in TOOL_ROLES:
-                raise BadRecord(f"unsupported role '{role}'", "tool calls are not trained")
             if {*turn.names}.isdisjoint(("value", "content", "text")):
                 raise BadRecord(Reason.MALFORMED, f"a turn has only {turn.names}, and no 'content'")
             own_images = [image for each in turn.take_all(("images", "image")) for image in as_images(each)]
-            self._say(
-                ASSISTANT if role == "pretrain" else role, turn.take("value", "content", "text"), own_images
-            )
+            self._say(role, turn.take("value", "content", "text"), own_images)
         self._take_loss_flags(turn)
 
     def _take_loss_flags(self, turn: Fields) -> None:
@@ -126,6 +126,8 @@ class Conversation:
                 self.muted.add(len(self.messages) - 1)
 
     def _say(self, role: Any, content: Any, own_images: list[Any] | None = None) -> None:
+        if role in TOOL_ROLES:
+            raise BadRecord(f"unsupported role '{role}'", "tool calls are not trained")
         if own_images or isinstance(content, list):
             self.images += own_images or ()
             parts = [None] * len(own_images or ()) + [self._part(part) for part in _as_parts(content)]
@@ -134,11 +136,11 @@ class Conversation:
             if not any(PLACEHOLDER in text for text in texts):
                 texts = [PLACEHOLDER if part is None else part for part in parts]
             content = "\n".join(texts)
-        self.messages.append(make_message(role, content))
+        self.messages.append(make_message(ASSISTANT if role == "pretrain" else role, content))
 
     def _part(self, part: Any) -> str | None:
         """A text part's text, or None for an image."""
-        if not isinstance(part, Mapping):
+        if not isinstance(part, dict):
             return as_text(part)
         fields = self._fields(part)
         kind = fields.take("type") or next((name for name in fields if name in ("text", "image")), None)
@@ -164,13 +166,13 @@ def take_questions(fields: Fields) -> list[Any]:
 
 
 def as_images(value: Any) -> list[Any]:
-    images = always_iterable(_parsed(value), (str, bytes, Mapping))
-    return [image for image in images if image and (not isinstance(image, Mapping) or any(image.values()))]
+    images = always_iterable(_parsed(value), (str, bytes, dict))
+    return [image for image in images if image and (not isinstance(image, dict) or any(image.values()))]
 
 
 def _as_list(turns: Any) -> list[Any]:
     turns = _parsed(turns)
-    if isinstance(turns, Mapping):
+    if isinstance(turns, dict):
         if not all(isinstance(column, list) for column in turns.values()):
             return [turns]
         if len({len(column) for column in turns.values()}) == 1:  # As `datasets` stores a Sequence of dicts.
@@ -196,13 +198,11 @@ def _turns_in(value: Any) -> Any:
     """The value, if it is one turn or a list of them."""
     value = _parsed(value) if isinstance(value, str) and value.startswith("[{") else value
     first = value[0] if isinstance(value, list) and value else value
-    has_role = isinstance(first, Mapping) and not first.keys().isdisjoint(("role", "from"))
+    has_role = isinstance(first, dict) and not first.keys().isdisjoint(("role", "from"))
     return value if has_role and not first.keys().isdisjoint(("content", "value", "text")) else None
 
 
 def _is_texts(value: Any) -> bool:
     return (
-        isinstance(value, list)
-        and bool(value)
-        and not any(isinstance(item, list | Mapping) for item in value)
+        isinstance(value, list) and bool(value) and not any(isinstance(item, list | dict) for item in value)
     )
