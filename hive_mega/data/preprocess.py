@@ -192,6 +192,12 @@ class Preprocessing:
 
 def _train_on(files: Sequence[InputFile]) -> Tokenizer:
     texts = list(HEADER_NAMES.values())
+    # A tar or a folder is listed whole before its first row, so a few of them stand for the others.
+    listed = [file for file in files if file.kind in ("tar", "folder")]
+    files = [
+        *(file for file in files if file.kind not in ("tar", "folder")),
+        *listed[:: len(listed) // 4 + 1],
+    ]
     for file in files:
         rows = (TOKENIZER_TRAINING_BLOCKS if file.kind == "text" else TOKENIZER_TRAINING_ROWS) // len(files)
         for _, record in islice(file.records(), max(1, rows)):

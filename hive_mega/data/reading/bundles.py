@@ -1,5 +1,7 @@
 """Samples that are several files of one stem: WebDataset's tars, and images with captions beside them."""
 
+import io
+import os
 import re
 import shutil
 import tarfile
@@ -89,13 +91,12 @@ def tar_bundles(file: IO[bytes], seeks_cheaply: bool) -> Iterator[Bundle | BadRe
 def folder_bundles(folder: Path) -> Iterator[Bundle | BadRecord]:
     names = [file.name for file in folder.iterdir() if not file.name.startswith(".")]
     for members in bundled_names(folder, names):
-        sidecars = {name: folder / name for name in members if name.lower().endswith(SIDECAR_SUFFIXES)}
-        if any(path.stat().st_size > MAX_RECORD_BYTES for path in sidecars.values()):
-            yield BadRecord(Reason.TOO_LARGE, f"{next(iter(sidecars))}: {OVERSIZED}")
-        else:
-            yield Bundle(
-                {name: sidecars[name].read_bytes() if name in sidecars else name for name in members}
-            )
+        files = {
+            name: _read_sidecar(f"{folder}/{name}") if name.lower().endswith(SIDECAR_SUFFIXES) else name
+            for name in members
+        }
+        is_oversized = any(len(content) > MAX_RECORD_BYTES for content in files.values())
+        yield BadRecord(Reason.TOO_LARGE, f"{members[0]}: {OVERSIZED}") if is_oversized else Bundle(files)
 
 
 def bundled_names(folder: Path, names: list[str]) -> list[list[str]]:
@@ -117,6 +118,12 @@ def stem_of(name: str) -> str:
     """The same for a.png, a.txt and a.png.txt."""
     stem = name.rpartition(".")[0]
     return stem.rpartition(".")[0] if stem.lower().endswith(IMAGE_SUFFIXES) else stem
+
+
+def _read_sidecar(path: str) -> bytes:
+    """At most one byte past the limit."""
+    with io.FileIO(path) as file:
+        return file.read(min(os.fstat(file.fileno()).st_size, MAX_RECORD_BYTES + 1))
 
 
 def _holds_rows(path: Path) -> bool:
@@ -149,6 +156,8 @@ def _with_members(row: dict[str, Any], images: dict[str, Any], names: list[Any])
     def numbers(name: str) -> list[int]:
         return [int(digits) for digits in re.findall(r"\d{1,18}", name.rpartition(".")[0])]
 
+    if len(images) == 1 and not names:
+        return row | {"images": [*images.values()]}
     names = names or [*_inline_names(row)]
     found = [members_named(str(name))[:1] for name in names]
     if all(found) and {name for [name] in found} == images.keys():
