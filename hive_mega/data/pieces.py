@@ -22,7 +22,7 @@ from hive_mega.data.chat import ChatTemplate
 from hive_mega.data.faults import BadRecord
 from hive_mega.data.images import checked_size, decode_image
 from hive_mega.data.layout import COLUMNS, checksum, grids_of, to_columns
-from hive_mega.data.reading.inputs import InputFile
+from hive_mega.data.reading.input_file import InputFile
 from hive_mega.data.reading.json_rows import JsonText
 from hive_mega.data.records import USER, Document, Record
 from hive_mega.data.sample import Encoding, StoredSample, encode_record

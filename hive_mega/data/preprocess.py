@@ -24,7 +24,8 @@ from hive_mega.data.faults import SkipLimit
 from hive_mega.data.layout import FORMAT_VERSION, NOTES, REPORT, UNFINISHED_SUFFIX, VALID_FOLDER, digest
 from hive_mega.data.pieces import Piece, PieceMaker, Task, chunks_of
 from hive_mega.data.pool import parallel_map
-from hive_mega.data.reading.inputs import InputFile, Source, find_inputs
+from hive_mega.data.reading.input_file import InputFile
+from hive_mega.data.reading.inputs import Source, find_inputs
 from hive_mega.data.records import PLACEHOLDER, Document, Record
 from hive_mega.data.report import Tally
 from hive_mega.data.sample import Encoding

@@ -9,7 +9,7 @@ import numpy as np
 
 from hive_mega.data.faults import LIKELY_CAUSES
 from hive_mega.data.pieces import CUT, LOSSY, Note, Piece
-from hive_mega.data.reading.inputs import Inputs
+from hive_mega.data.reading.input_file import Inputs
 
 MOST_SHOWN = 8  # Of the reasons and fields in a summary; the report has all.
 

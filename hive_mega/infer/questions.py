@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hive_mega.data.faults import BadRecord, SkipLimit
-from hive_mega.data.reading.inputs import InputFile, find_inputs
+from hive_mega.data.reading.input_file import InputFile
+from hive_mega.data.reading.inputs import find_inputs
 from hive_mega.data.records import ASSISTANT, Document, Message, Record, count_placeholders
 from hive_mega.errors import UserError
 

@@ -3,22 +3,19 @@
 A row is a parsed value, a `Document`, something that a worker will `parse`, or the `BadRecord` in its place.
 """
 
-import csv
 import io
 import json
-import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any, Literal, TextIO
 
 from fsspec.compression import compr
 
-from hive_mega.data.faults import LFS_START, MAX_RECORD_BYTES, BadRecord, Reason
+from hive_mega.data.faults import LFS_START, MAX_RECORD_BYTES
 from hive_mega.data.reading.bundles import folder_bundles, tar_bundles
+from hive_mega.data.reading.csv_rows import csv_rows
 from hive_mega.data.reading.json_rows import Rows, json_rows
 from hive_mega.data.records import Document
 from hive_mega.errors import UserError
@@ -40,8 +37,6 @@ MISNAMED = {
     b"\x1f\x8b": "is compressed with gzip; end its name in .gz",
     b"PK\x03\x04": "is a zip file or a workbook; unpack it, or save it as CSV. Zipped images are --images",
 }
-NO_DELIMITER = "\x1f"  # For a table of one column, whose cells may hold commas.
-WHOLLY_QUOTED = re.compile(r'"([^"]|"")*"\n?')
 TABLE_ROWS = 32  # Few, since each may hold images.
 TEXT_BLOCK = 2**18  # Characters.
 
@@ -76,7 +71,8 @@ def read_rows(path: Path, kind: Kind) -> Rows:
             case "json":
                 yield from json_rows(partial(_open_text, path))
             case "csv":
-                yield from _csv_rows(path)
+                with _open_text(path) as text:
+                    yield from csv_rows(text)
             case "text":
                 yield from enumerate(_text_blocks(path), 1)
             case "folder":
@@ -109,49 +105,6 @@ def _open_text(path: Path, errors: str = "surrogateescape") -> Iterator[TextIO]:
     """Undecodable bytes survive to the row that holds them, so that only this row is refused."""
     with _open(path) as file, io.TextIOWrapper(file, "utf-8-sig", errors) as text:
         yield text
-
-
-def _csv_rows(path: Path) -> Rows:
-    """Numbered as a spreadsheet shows them. Cells stay text, so that 007 is not 7."""
-    csv.field_size_limit(MAX_RECORD_BYTES)
-    with _open_text(path) as file:
-        first = file.readline(MAX_RECORD_BYTES)
-        delimiter = max(NO_DELIMITER + ",\t;|", key=first.count)
-        lines = chain([first], _quoted(file, first.count("\t")) if delimiter == "\t" else file)
-        reader = csv.reader(lines, delimiter=delimiter, strict=True)
-        try:
-            header = [name.strip() or f"column {place}" for place, name in enumerate(next(reader), 1)]
-            for name in (name for name, times in Counter(header).items() if times > 1):
-                raise ValueError(f"the column '{name}' is there twice")
-            for number, cells in enumerate(reader, 2):
-                if not any(map(str.strip, cells)) or cells == header:
-                    continue
-                fault = f"{len(cells)} cells under the {len(header)} names of line 1, {first.strip()[:100]}"
-                fits = len(cells) <= len(header) or not any(cells[len(header) :])
-                yield (
-                    number,
-                    dict(zip(header, cells, strict=False)) if fits else BadRecord(Reason.MALFORMED, fault),
-                )
-        except csv.Error as error:
-            raise ValueError(f"line {reader.line_num} has a stray quote: {error}") from None
-
-
-def _quoted(lines: Iterator[str], tabs: int) -> Iterator[str]:
-    """Most TSV files quote nothing, so a whole row's cell may well start with a quote of its own."""
-    is_open = False
-    for line in lines:
-        cells = line.split("\t")
-        goes_on = cells[-1].startswith('"') and cells[-1].count('"') % 2
-        if is_open or len(cells) != tabs + 1 or goes_on:
-            is_open ^= line.count('"') % 2 == 1
-            yield line
-        else:
-            yield "\t".join(
-                '"' + cell.removesuffix("\n").replace('"', '""') + '"'
-                if cell.startswith('"') and not WHOLLY_QUOTED.fullmatch(cell)
-                else cell
-                for cell in cells
-            )
 
 
 def _text_blocks(path: Path) -> Iterator[Document]:

@@ -1,5 +1,6 @@
 """The many layouts of a row, brought to a conversation with its images, or to a plain document."""
 
+import re
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
@@ -15,6 +16,8 @@ from hive_mega.data.records import ASSISTANT, SYSTEM, USER, Document, Message, R
 CAPTION_REQUEST = "Describe the image."
 CONVERSATIONS = ("conversations", "messages", "conversation", "texts", "dialog", "dialogue", "turns")
 CAPTIONS = ("caption", "txt", "text")
+
+Named = dict[str, list[Any]]  # The values of the fields that --columns gives each role.
 
 
 def parse_row(row: Any, folder: ImageFolder, columns: Columns) -> Record | Document:
@@ -37,7 +40,9 @@ def parse_row(row: Any, folder: ImageFolder, columns: Columns) -> Record | Docum
     )
     check_verdicts(fields, is_dialogue)
     if is_dialogue:
-        _add_dialogue(talk, fields, named, bool(listed), folder)
+        if not _add_dialogue(talk, fields, named, bool(listed)):
+            list(unused_fields(fields, [b""] * len(listed), folder))  # A field's refusal says more.
+            raise BadRecord(Reason.NO_ANSWER, _layout_advice(fields.names))
     elif texts := named.get("text") or fields.take_first(CAPTIONS if listed else ["text"]):
         talk.add_text(
             "\n".join(as_text(each, keep_spaces=True) for each in texts), CAPTION_REQUEST * bool(listed)
@@ -59,70 +64,58 @@ def parse_row(row: Any, folder: ImageFolder, columns: Columns) -> Record | Docum
     return _checked(messages, images, talk.muted, prompt, unused)
 
 
-def _add_dialogue(
-    talk: Conversation, fields: Fields, named: dict[str, list[Any]], has_images: bool, folder: ImageFolder
-) -> None:
-    def take_answers() -> list[Any]:
-        return named["answer"] if "answer" in named else fields.take_first(ANSWERS)
-
+def _add_dialogue(talk: Conversation, fields: Fields, named: Named, has_images: bool) -> bool:
+    """Returns whether it found an answer."""
     if history := fields.take("history"):
         talk.add_turns(history)
-    if "question" not in named and (turns := named.get("conversation") or fields.take_first(CONVERSATIONS)):
-        for each in turns:
-            talk.add_turns(each)
-        is_answered = bool(talk.messages) and talk.messages[-1].role == ASSISTANT
-        if is_answered and "answer" in named:
-            raise BadRecord(
-                Reason.MALFORMED, "the conversation ends with an answer, and --columns adds another"
-            )
-        answers = [] if is_answered else take_answers()
-        if answers:
-            talk.add_answer(answers)
-        if any(role == ASSISTANT for role, _ in talk.messages):
-            return None
-    elif "question" in named or fields.has(QUESTIONS):
-        questions, answers = (
-            named["question"] if "question" in named else take_questions(fields),
-            take_answers(),
-        )
-        if questions and "question" not in named:
-            questions += [*fields.take_all(["context"]), *_choices(fields, answers)]
-        if answers or not questions:
-            return talk.add_exchange(questions, answers)
-    elif has_images and named.get("answer"):
-        return talk.add_exchange([CAPTION_REQUEST], named["answer"])
-    else:
-        raise BadRecord(Reason.NO_QUESTION, _layout_advice(fields.names))
-    list(unused_fields(fields, [b""] * has_images, folder))  # Its refusal says more.
-    raise BadRecord(Reason.NO_ANSWER, _layout_advice(fields.names))
+    if "question" not in named and (lists := named.get("conversation") or fields.take_first(CONVERSATIONS)):
+        for turns in lists:
+            talk.add_turns(turns)
+        if not talk.messages or talk.messages[-1].role != ASSISTANT:
+            if answers := _take_answers(fields, named):
+                talk.add_answer(answers)
+        elif "answer" in named:
+            raise BadRecord(Reason.MALFORMED, "it ends with an answer, and --columns adds another")
+        return any(role == ASSISTANT for role, _ in talk.messages)
+
+    answers = _take_answers(fields, named)
+    if "question" in named:
+        questions = named["question"]
+    elif questions := take_questions(fields):
+        questions += [*fields.take_all(["context"]), *_choices(fields, answers)]
+    elif has_images and "answer" in named and not fields.has(QUESTIONS):
+        questions = [CAPTION_REQUEST]
+    if not questions:
+        raise BadRecord(Reason.NO_QUESTION, "" if fields.has(QUESTIONS) else _layout_advice(fields.names))
+    if answers:
+        talk.add_exchange(questions, answers)
+    return bool(answers)
+
+
+def _take_answers(fields: Fields, named: Named) -> list[Any]:
+    return named["answer"] if "answer" in named else fields.take_first(ANSWERS)
 
 
 def _choices(fields: Fields, answers: list[Any]) -> list[str]:
     """One a line, with letters if the answer is one."""
-    if (
-        not (names := [name for name in ("choices", "options") if fields.peek(name) is not None])
-        or not answers
-    ):
-        return []
-    choices, answer = fields.take(names[0]), str(answers[0]).strip()
+    name = "choices" if fields.peek("choices") else "options"
+    choices, answer = fields.take(name), str(answers[0]).strip() if answers else ""
     if isinstance(choices, dict):
-        pairs = (
-            zip(choices["label"], choices["text"], strict=False)
-            if {*choices} == {"label", "text"}
-            else choices.items()
-        )
-        return [f"{label}. {as_text(text)}" for label, text in pairs if text is not None]
-    texts = [as_text(each) for each in (choices if isinstance(choices, list) else [choices])]
-    if isinstance(choices, list) and answer not in texts:
-        if answer.isdigit():
-            raise unsupported(names[0], "the answer is a number among them, which may count from 0 or from 1")
-        if (
-            len(answer) == 1
-            and answer in ascii_uppercase[: len(texts)]
-            and not texts[0].lstrip("(").startswith(("A.", "A)", "A:"))
-        ):
-            return [f"{label}. {text}" for label, text in zip(ascii_uppercase, texts, strict=False)]
-    return texts
+        if choices.keys() == {"label", "text"}:
+            choices = dict(zip(choices["label"], choices["text"], strict=False))
+        return [f"{label}. {as_text(text)}" for label, text in choices.items() if text is not None]
+    if not isinstance(choices, list):
+        return [as_text(choices)]
+    texts, letters = [*map(as_text, choices)], [*ascii_uppercase[: len(choices)]]
+    if answer in texts or re.match(r"\(?A[.):]", texts[0]):
+        return texts
+    if answer.isdigit():
+        raise unsupported(name, "the answer is a number among them, which may count from 0 or from 1")
+    return (
+        [f"{letter}. {text}" for letter, text in zip(letters, texts, strict=False)]
+        if answer in letters
+        else texts
+    )
 
 
 def _checked(
