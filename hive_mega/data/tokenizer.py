@@ -155,9 +155,11 @@ class _HuggingFace(Tokenizer):
     file_name = "tokenizer.json"
 
     def __init__(self, content: bytes) -> None:
-        parts = json.loads(content)
-        _keep_unmatched_text(parts.get("pre_tokenizer") or {})
-        self._model = tokenizers.Tokenizer.from_str(json.dumps(parts))
+        self._model = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
+        if splitter := self._model.pre_tokenizer:  # Its state is its part of the JSON.
+            _keep_unmatched_text(steps := json.loads(splitter.__getstate__()))
+            splitter.__setstate__(json.dumps(steps).encode())
+            self._model.pre_tokenizer = splitter
         self._model.no_padding()
         self._model.no_truncation()
         self._model.encode_special_tokens = True

@@ -1,6 +1,7 @@
 """How each cost grows with its input. A `growth` near `--factor` is linear, near its square quadratic."""
 
 import argparse
+import gc
 import json
 import tempfile
 import time
@@ -61,6 +62,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _growth(case: Callable[[int], Work], factor: int) -> dict[str, float]:
     def seconds(work: Work) -> float:
+        gc.collect()
+        gc.freeze()  # Or one walk over all of torch's objects would outlast the work.
         start = time.perf_counter()
         work()
         return time.perf_counter() - start

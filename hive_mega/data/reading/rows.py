@@ -105,7 +105,7 @@ def _choices(fields: Fields, answers: list[Any]) -> list[str]:
             choices = dict(zip(choices["label"], choices["text"], strict=False))
         return [f"{label}. {as_text(text)}" for label, text in choices.items() if text is not None]
     if not isinstance(choices, list):
-        return [as_text(choices)]
+        return [] if choices is None else [as_text(choices)]
     texts, letters = [*map(as_text, choices)], [*ascii_uppercase[: len(choices)]]
     if answer in texts or re.match(r"\(?A[.):]", texts[0]):
         return texts
