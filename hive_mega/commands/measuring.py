@@ -31,6 +31,7 @@ ONLY_WITH = {
     "input": ("images", "allow_outside_images", "shuffle_images", "max_skipped", "columns", "exclude"),
     "tasks": ("judge", "include_path", "log_dir"),
 }
+DECIDE_THE_SCORE = ("shuffle_images", "max_skipped", "columns", "exclude")
 
 
 def add_question_options(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +63,7 @@ def join_launch() -> bool:
 
 
 def open_exams(arguments: argparse.Namespace) -> list["Exam"]:
-    _refuse_idle_options(arguments)
+    _check_idle_options(arguments)
     if not arguments.tasks:
         return _own_exams(arguments)
     from hive_mega.infer.lmms.tasks import Tasks
@@ -109,13 +110,16 @@ def _own_exams(arguments: argparse.Namespace) -> list["Exam"]:
     )
 
 
-def _refuse_idle_options(arguments: argparse.Namespace) -> None:
+def _check_idle_options(arguments: argparse.Namespace) -> None:
     given = {name for name, value in vars(arguments).items() if value is not None and value is not False}
     for source, options in ONLY_WITH.items():
         for option in (option for option in options if option in given and source not in given):
-            raise UserError(f"--{option.replace('_', '-')} works only with --{source}")
-    if arguments.judge and SUITE not in arguments.tasks:
-        raise UserError(f"--judge works only with --tasks {SUITE}")
+            line = f"--{option.replace('_', '-')} works only with --{source}"
+            if option in DECIDE_THE_SCORE:
+                raise UserError(line)
+            log.warning("%s, so it has no effect", line)
+    if arguments.judge and arguments.tasks and SUITE not in arguments.tasks:
+        log.warning("--judge works only with --tasks %s, so it has no effect", SUITE)
 
 
 def measure(

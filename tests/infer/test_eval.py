@@ -110,15 +110,19 @@ def test_sighted_and_blind_ask_the_same_questions_and_show_the_skips(talker, eva
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        (["--input", "a.json", "--log-dir", "logs"], "--log-dir works only with --tasks"),
+        (["--tasks", "gqa", "--shuffle-images"], "--shuffle-images works only with --input"),
         (["--tasks", "gqa", "--max-skipped", "0"], "--max-skipped works only with --input"),
-        (["--tasks", "gqa", "--judge"], "--judge works only with --tasks paper"),
         (["--input", "a.json", "--depths", "1000000"], "less than or equal to 4096"),
     ],
 )
 def test_an_option_that_cannot_take_effect_is_refused(run_command, options, complaint):
     with pytest.raises(SystemExit, match=complaint):
         run_command("eval", "no-model", *options)
+
+
+def test_a_harmless_option_without_effect_is_named(evaluate, capsys):
+    evaluate("--depths", 1, "--log-dir", "logs")
+    assert capsys.readouterr().err == "--log-dir works only with --tasks, so it has no effect\n"
 
 
 def test_perplexity_by_depth_is_the_plain_models(world, generator, plain, run_command, tmp_path):
