@@ -148,7 +148,7 @@ def test_the_start_up_check_passes_sound_fp8_and_stops_a_faulty_kernel():
     backbone = BackboneConfig(width=96, heads=3, mlp_width=128)
     check_fp8_kernels(backbone, products_or_skip("fp8"), DEVICE, compiled=False)
     with pytest.raises(UserError, match=r"gradient of attn\.Wqkv\.weight is off by"):
-        check_fp8_kernels(backbone, LosesHalfTheGradient(compiled=False), DEVICE, compiled=False)
+        check_fp8_kernels(backbone, LosesHalfTheGradient(compiled=False, defers=True), DEVICE, compiled=False)
 
 
 def test_shapes_that_do_not_suit_fp8_are_refused():
