@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 from wrapt import register_post_import_hook
 
 if TYPE_CHECKING:
-    from hive_mega.infer.decoding import Decoding
-    from hive_mega.infer.generator import Generator
+    from hive_mega.generate.decoding import Decoding
+    from hive_mega.generate.generator import Generator
     from hive_mega.model.hive import HiveModel
 
 __all__ = ["Decoding", "Generator", "HiveModel"]
 
-_HOMES = {"Decoding": "infer.decoding", "Generator": "infer.generator", "HiveModel": "model.hive"}
+_HOMES = {"Decoding": "generate.decoding", "Generator": "generate.generator", "HiveModel": "model.hive"}
 
 # Exports open with transformers' Auto classes, yet only a program that uses those pays for importing them.
 register_post_import_hook(
-    "hive_mega.infer.auto.config:register", "transformers.models.auto.configuration_auto"
+    "hive_mega.integrations.transformers.config:register", "transformers.models.auto.configuration_auto"
 )
 
 

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from hive_mega.cluster.launcher import Launch, prefer_expandable_segments
 from hive_mega.commands import (
     analyze,
     demo,
@@ -20,7 +21,6 @@ from hive_mega.commands import (
 from hive_mega.commands.parsing import Parser, report_overridden
 from hive_mega.console import configure_console, outliving_readers, reported_once
 from hive_mega.errors import UserError, file_errors_explained
-from hive_mega.parallel.launcher import Launch, prefer_expandable_segments
 
 COMMANDS = {
     "demo": demo,

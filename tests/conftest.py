@@ -11,6 +11,8 @@ def pytest_configure(config):
     # Most tests start more ranks than a machine has GPUs.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    for fixtures in ("inference_fixtures", "run_fixtures"):  # Only now, since they import torch.
+        config.pluginmanager.import_plugin(f"tests.support.{fixtures}")
 
 
 @pytest.fixture(scope="session")

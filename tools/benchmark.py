@@ -4,11 +4,11 @@ import json
 import sys
 from importlib import import_module
 
+from hive_mega.cluster.launcher import prefer_expandable_segments
 from hive_mega.commands.parsing import Parser
 from hive_mega.config import flatten
 from hive_mega.console import configure_console
 from hive_mega.errors import UserError
-from hive_mega.parallel.launcher import prefer_expandable_segments
 from hive_mega.paths import local_path
 
 NAMES = (

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from hive_mega.infer.figures import mark_depths, plain
+from hive_mega.eval.figures import mark_depths, plain
 from outcomes import ALL, Outcomes
 from sizes import BASELINE, VARIANTS, Size
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from experiment import Run
 from hive_mega.config import STAGES
-from hive_mega.infer.exact_match import is_match
+from hive_mega.eval.exact_match import is_match
 
 ALL = "all"
 

@@ -17,10 +17,10 @@ from experiment import Experiment, Inputs, Run
 from hive_mega.commands.inference import positive
 from hive_mega.commands.parsing import Parser
 from hive_mega.config import load_config
-from hive_mega.data.faults import MAX_SKIPPED
+from hive_mega.data.encoding.faults import MAX_SKIPPED
 from hive_mega.demo.folder import claim_folder
 from hive_mega.errors import UserError
-from hive_mega.infer.questions import read_questions
+from hive_mega.eval.questions import read_questions
 from hive_mega.paths import local_path
 from report import write_report
 from sizes import SIZES, Size

@@ -7,7 +7,7 @@ from hive_mega.commands.inference import MODEL_HELP, add_model_options, open_gen
 from hive_mega.commands.measuring import add_question_options, join_launch, measure, open_exams, write_json
 from hive_mega.config import MAX_DEPTH
 from hive_mega.errors import UserError
-from hive_mega.infer.decoding import EXIT_THRESHOLD, STEADY_FACTOR, Decoding
+from hive_mega.generate.decoding import EXIT_THRESHOLD, STEADY_FACTOR, Decoding
 from hive_mega.paths import local_path
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     fixed = [Decoding.checked(depth=depth, seed=arguments.seed) for depth in sorted(set(arguments.depths))]
     sweep = [*fixed, fixed[-1].changed(exit_threshold=arguments.exit_threshold)]
     is_main = join_launch()
-    from hive_mega.infer.perplexity import Perplexity
+    from hive_mega.eval.perplexity import Perplexity
 
     *_, exam = open_exams(arguments)
     if isinstance(exam, Perplexity):
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
         for label, model in zip(labels, arguments.models, strict=True)
     }
     if is_main:
-        from hive_mega.infer.figures import draw_figures
+        from hive_mega.eval.figures import draw_figures
 
         write_json(arguments.output / "analysis.json", studies)
         names = ", ".join(path.name for path in draw_figures(studies, arguments.output))
@@ -81,8 +81,8 @@ def _check(arguments: argparse.Namespace) -> list[str]:
 
 
 def _study(model: str, exam: "Exam", sweep: list[Decoding], arguments: argparse.Namespace) -> dict[str, Any]:
-    from hive_mega.infer.exact_match import ExactMatch
-    from hive_mega.infer.latents import study_latents
+    from hive_mega.eval.exact_match import ExactMatch
+    from hive_mega.eval.latents import study_latents
 
     generator = open_generator(model, arguments)
     if isinstance(exam, ExactMatch) and not arguments.prompt:

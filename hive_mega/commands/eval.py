@@ -7,7 +7,7 @@ from pathlib import Path
 from hive_mega.commands.inference import MODEL_HELP, add_early_exit, add_model_options, open_generator
 from hive_mega.commands.measuring import add_question_options, join_launch, measure, open_exams, write_json
 from hive_mega.errors import UserError
-from hive_mega.infer.decoding import Decoding
+from hive_mega.generate.decoding import Decoding
 from hive_mega.paths import local_path
 
 

@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from hive_mega.infer.export import export_model
-    from hive_mega.model.resident import storage_dtype
+    from hive_mega.checkpoint.export import export_model
+    from hive_mega.kernels.resident import storage_dtype
 
     export_model(arguments.model, arguments.output, storage_dtype(arguments.precision), arguments.backbone)
     print(f"wrote {arguments.output}")

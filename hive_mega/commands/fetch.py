@@ -12,9 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = read_request(arguments).config()
-    from hive_mega.data.tokenizer import Tokenizer
-    from hive_mega.model.pretrained import open_pretrained
-    from hive_mega.model.pretrained_encoder import encoder_settings
+    from hive_mega.checkpoint.pretrained import open_pretrained
+    from hive_mega.checkpoint.pretrained_encoder import encoder_settings
+    from hive_mega.data.encoding.tokenizer import Tokenizer
 
     # Each is opened as training will open it, so an incomplete or unsuitable one shows now.
     sources = {

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from hive_mega.commands.inference import MODEL_HELP, add_early_exit, add_model_options, open_generator
 from hive_mega.errors import UserError
-from hive_mega.infer.decoding import Decoding
+from hive_mega.generate.decoding import Decoding
 
 SETTINGS = {"depth": int, "max_new_tokens": int, "temperature": float, "top_k": int, "top_p": float}
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     settings = {name: value for name in SETTINGS if (value := getattr(arguments, name)) is not None}
     decoding = Decoding.checked(**settings, exit_threshold=arguments.early_exit, seed=arguments.seed)
-    from hive_mega.data.records import ASSISTANT, PLACEHOLDER, SYSTEM, USER
+    from hive_mega.data.encoding.records import ASSISTANT, PLACEHOLDER, SYSTEM, USER
 
     images = arguments.image
     to_place = sum(prompt.count(PLACEHOLDER) for prompt in arguments.prompt)

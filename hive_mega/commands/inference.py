@@ -3,10 +3,10 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from hive_mega.infer.decoding import EXIT_THRESHOLD
+from hive_mega.generate.decoding import EXIT_THRESHOLD
 
 if TYPE_CHECKING:
-    from hive_mega.infer.generator import Generator
+    from hive_mega.generate.generator import Generator
 
 MODEL_HELP = "a run, a checkpoint, an export, or a Huginn folder or hub name"
 
@@ -38,7 +38,7 @@ def add_early_exit(parser: argparse.ArgumentParser) -> None:
 
 
 def open_generator(model: str, arguments: argparse.Namespace) -> "Generator":
-    from hive_mega.infer.generator import Generator
+    from hive_mega.generate.generator import Generator
 
     return Generator.from_pretrained(
         model,

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 from hive_mega.commands.inference import positive
 from hive_mega.commands.reading import add_reading_options, inputs_with_images
 from hive_mega.errors import UserError
+from hive_mega.eval.paper import SUITE, expand_suite
+from hive_mega.eval.results import HEADING, Result, table_line
 from hive_mega.files import write_atomically
-from hive_mega.infer.decoding import Decoding
-from hive_mega.infer.paper import SUITE, expand_suite
-from hive_mega.infer.results import HEADING, Result, table_line
+from hive_mega.generate.decoding import Decoding
 from hive_mega.paths import local_path
 
 if TYPE_CHECKING:
-    from hive_mega.infer.exact_match import ExactMatch
-    from hive_mega.infer.generator import Generator
-    from hive_mega.infer.lmms.tasks import Tasks
-    from hive_mega.infer.perplexity import Perplexity
+    from hive_mega.eval.exact_match import ExactMatch
+    from hive_mega.eval.perplexity import Perplexity
+    from hive_mega.generate.generator import Generator
+    from hive_mega.integrations.lmms.tasks import Tasks
 
     Exam = ExactMatch | Perplexity | Tasks
 
@@ -57,7 +57,7 @@ def add_question_options(parser: argparse.ArgumentParser) -> None:
 
 def join_launch() -> bool:
     """Whether this process is the one that writes."""
-    from hive_mega.infer.ranks import join_ranks
+    from hive_mega.eval.ranks import join_ranks
 
     return join_ranks()[0] == 0
 
@@ -66,7 +66,7 @@ def open_exams(arguments: argparse.Namespace) -> list["Exam"]:
     _check_idle_options(arguments)
     if not arguments.tasks:
         return _own_exams(arguments)
-    from hive_mega.infer.lmms.tasks import Tasks
+    from hive_mega.integrations.lmms.tasks import Tasks
 
     names = expand_suite(arguments.tasks, arguments.judge)
     tasks = Tasks(names, arguments.include_path, arguments.log_dir or LOG_DIR, arguments.limit)
@@ -76,11 +76,11 @@ def open_exams(arguments: argparse.Namespace) -> list["Exam"]:
 
 
 def _own_exams(arguments: argparse.Namespace) -> list["Exam"]:
+    from hive_mega.data.preprocess.report import describe_passed_over
     from hive_mega.data.reading.inputs import Source, find_inputs
-    from hive_mega.data.report import describe_passed_over
-    from hive_mega.infer.exact_match import ExactMatch
-    from hive_mega.infer.perplexity import Perplexity
-    from hive_mega.infer.questions import read_test_set
+    from hive_mega.eval.exact_match import ExactMatch
+    from hive_mega.eval.perplexity import Perplexity
+    from hive_mega.eval.questions import read_test_set
 
     sources = [Source(*pair) for pair in inputs_with_images(arguments)]
     options = arguments.allow_outside_images, arguments.exclude or (), arguments.columns or ()

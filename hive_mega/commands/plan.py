@@ -13,7 +13,7 @@ from hive_mega.commands.recipe import add_recipe_arguments, read_request
 from hive_mega.config import REQUIRED, Config
 from hive_mega.errors import UserError
 from hive_mega.paths import local_path
-from hive_mega.schedule.layout import Layout
+from hive_mega.planning.layout import Layout
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +49,10 @@ def run(arguments: argparse.Namespace) -> None:
     if (picture := arguments.timeline) and (picture.suffix != ".png" or not picture.parent.is_dir()):
         raise UserError(f"--timeline {picture} must be a .png in a folder that exists")
     from hive_mega.data.corpus import Corpus
+    from hive_mega.job.preparation import vocabulary_rows
+    from hive_mega.planning.hardware import typical_hardware
     from hive_mega.predict.ranking import rank_layouts
     from hive_mega.predict.timeline import draw_timeline
-    from hive_mega.schedule.hardware import typical_hardware
-    from hive_mega.train.job import vocabulary_rows
 
     corpus = Corpus(config.data.train, config.data)
     config = request.config({"model.backbone.vocab_size": vocabulary_rows(config, corpus)} | _shape(config))
@@ -90,7 +90,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _shape(config: Config) -> dict[str, Any]:
     """Of the weights to start from, if they are at hand. A plan downloads nothing."""
-    from hive_mega.model.pretrained import open_pretrained
+    from hive_mega.checkpoint.pretrained import open_pretrained
 
     if not config.model.init or config.model.init == REQUIRED:
         return {}

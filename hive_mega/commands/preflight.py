@@ -11,6 +11,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     with as_one_of_the_ranks(arguments) as (request, watchdog):
-        from hive_mega.train.preflight import preflight
+        from hive_mega.preflight.checks import preflight
 
         preflight(request, watchdog)

@@ -35,13 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from hive_mega.data.corpus import Corpus
-    from hive_mega.data.layout import NOTES
-    from hive_mega.data.pieces import Task
-    from hive_mega.data.preprocess import Options, Preprocessing
-    from hive_mega.data.preview import draw_preview
+    from hive_mega.data.encoding.sample import Encoding
+    from hive_mega.data.format import NOTES
+    from hive_mega.data.preprocess.passes import Options, Preprocessing
+    from hive_mega.data.preprocess.pieces import Task
+    from hive_mega.data.preprocess.preview import draw_preview
+    from hive_mega.data.preprocess.report import summarize
     from hive_mega.data.reading.inputs import Source
-    from hive_mega.data.report import summarize
-    from hive_mega.data.sample import Encoding
 
     request = read_request(arguments)
     task = Task(*_parse_task(arguments.task)) if arguments.task else None
@@ -75,17 +75,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, str | None]:
     """With the tokenizer and the tiles of the weights that the user names, as training will want them."""
-    from hive_mega.data.tokenizer import Tokenizer
+    from hive_mega.data.encoding.tokenizer import Tokenizer
 
     own = tokenizer or request.given.get("data.tokenizer")
     source = request.given.get("model.init") or (own if own and _is_our_model(Path(expanded(own))) else None)
     encoder, dictated = request.given.get("model.vision_init"), {}
     if encoder:
-        from hive_mega.model.pretrained_encoder import encoder_settings
+        from hive_mega.checkpoint.pretrained_encoder import encoder_settings
 
         dictated = flatten(encoder_settings(encoder), "model.vision.")
     if source:
-        from hive_mega.model.pretrained import open_pretrained
+        from hive_mega.checkpoint.pretrained import open_pretrained
 
         model = open_pretrained(source)
         dictated |= model.shape_settings

@@ -2,9 +2,9 @@
 
 import argparse
 
+from hive_mega.cluster.launcher import Launch
+from hive_mega.cluster.signals import stopping_gently
 from hive_mega.commands.launched import add_rank_arguments, as_one_of_the_ranks
-from hive_mega.parallel.launcher import Launch
-from hive_mega.train.signals import stopping_gently
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     launch = Launch.from_environment()
     with stopping_gently(speaks=launch.rank == 0), as_one_of_the_ranks(arguments) as (request, watchdog):
-        from hive_mega.train.job import prepare_job
+        from hive_mega.job.preparation import prepare_job
 
         job = prepare_job(request, launch.ranks)
         if not arguments.dry_run:

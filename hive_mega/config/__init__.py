@@ -19,9 +19,10 @@ from hive_mega.config.loading import (
 )
 from hive_mega.config.model import PATCHES_PER_TOKEN_SIDE, BackboneConfig, ModelConfig, VisionConfig, cue_taps
 from hive_mega.config.reading import read_settings_file
-from hive_mega.config.training import Config, Precision, Recompute, TrainConfig
+from hive_mega.config.training import FP8_ALIGNMENT, Config, Precision, Recompute, TrainConfig
 
 __all__ = [
+    "FP8_ALIGNMENT",
     "MAX_DEPTH",
     "MAX_TILES",
     "ORIGINS",

@@ -12,6 +12,7 @@ from hive_mega.config.depth import Depth, DepthConfig
 from hive_mega.config.model import BackboneConfig, VisionConfig
 
 Precision = Literal["fp32", "bf16", "fp8", "fp8_te"]
+FP8_ALIGNMENT = 16  # The summed dimension of an FP8 product must be a multiple of this.
 Recompute = Literal["none", "selective", "full"]
 
 

@@ -1,0 +1,1 @@
+"""Data sets as training reads them. The subpackages make them."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from hive_mega.data.layout import FileEntry
+from hive_mega.data.format import FileEntry
 from hive_mega.errors import UserError
 from hive_mega.files import locked
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from hive_mega.config import DataConfig
 from hive_mega.data.dataset import Dataset
-from hive_mega.data.layout import digest
-from hive_mega.data.sample import Encoding, Sample
-from hive_mega.data.tokenizer import Tokenizer
+from hive_mega.data.encoding.sample import Encoding, Sample
+from hive_mega.data.encoding.tokenizer import Tokenizer
+from hive_mega.data.format import digest
 from hive_mega.errors import UserError
-from hive_mega.schedule.order import Lengths, SampleOrder
+from hive_mega.planning.order import Lengths, SampleOrder
 
 
 class Corpus:

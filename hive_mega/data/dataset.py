@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from hive_mega.config import DataConfig
-from hive_mega.data.layout import (
+from hive_mega.data.encoding.sample import Sample
+from hive_mega.data.encoding.tokenizer import Tokenizer
+from hive_mega.data.format import (
     COLUMNS,
     FORMAT_VERSION,
     LENGTH_ENTRY,
@@ -22,9 +24,7 @@ from hive_mega.data.layout import (
     from_columns,
     with_own_images,
 )
-from hive_mega.data.sample import Sample
 from hive_mega.data.stores import Damaged, FolderStore, RemoteStore
-from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
 
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from hive_mega.config import DataConfig
 from hive_mega.data.cache import NodeCache
-from hive_mega.data.layout import MANIFEST, UNFINISHED_SUFFIX, FileEntry, digest
+from hive_mega.data.format import MANIFEST, UNFINISHED_SUFFIX, FileEntry, digest
 from hive_mega.errors import UserError
 from hive_mega.paths import expanded
 

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hive_mega.config import FP8_ALIGNMENT
 from hive_mega.kernels.linear import Products
 from hive_mega.kernels.main_grad import Operand, Term
 
 FP8 = torch.float8_e4m3fn
-ALIGNMENT = 16  # The summed dimension of an FP8 product must be a multiple of this.
 _EXPONENT_BITS = 0x7F800000
 
 
@@ -36,7 +36,7 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pad_tokens(x: Tensor) -> Tensor:
-    return F.pad(x, (0, 0, 0, -len(x) % ALIGNMENT))
+    return F.pad(x, (0, 0, 0, -len(x) % FP8_ALIGNMENT))
 
 
 class Fp8Products(Products):

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from hive_mega.config import MAX_DEPTH, ModelConfig, cue_taps
 from hive_mega.errors import UserError
 from hive_mega.model.blocks import Block, Blocks, Context, DenseContext, rotation_at
-from hive_mega.model.pretrained import open_for_inference
 from hive_mega.model.vision import VisionTower
 from hive_mega.model.vocabulary import Vocabulary
 from hive_mega.model.weights import WHOLE, Weights, check_weights, truncated_normal
@@ -44,6 +43,8 @@ class HiveModel(nn.Module):
         cls, source: str | Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
     ) -> Self:
         """Open a run, a checkpoint, an export, or a Huginn folder or hub name."""
+        from hive_mega.checkpoint.pretrained import open_for_inference  # It builds on this module.
+
         pretrained = open_for_inference(source)
         return cls.from_weights(pretrained.config, pretrained.weights, dtype, device)
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hive_mega.errors import UserError
 
 WHOLE = slice(None)
+KINDS = ("weights", "exp_avg", "exp_avg_sq")  # What training keeps of each: its value, and Adam's moments.
 
 
 @dataclass(frozen=True)

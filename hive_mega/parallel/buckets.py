@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hive_mega.kernels.main_grad import MainGrad
-from hive_mega.schedule.placement import part_of
+from hive_mega.planning.placement import part_of
 
 ALONE_ELEMENTS = 2**24  # From this size on, a collective of its own costs less than a copy into a shared one.
 

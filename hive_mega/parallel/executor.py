@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from hive_mega.parallel.stopwatch import Stopwatch
-from hive_mega.schedule.memory import OPEN_SENDS
-from hive_mega.schedule.segments import Segment, Value
-from hive_mega.schedule.timetable import Compute, Operation, Transfer
+from hive_mega.planning.memory import OPEN_SENDS
+from hive_mega.planning.segments import Segment, Value
+from hive_mega.planning.timetable import Compute, Operation, Transfer
 
 RunSegment = Callable[[Segment, list[Tensor]], Sequence[Tensor]]
 

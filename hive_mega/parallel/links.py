@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.elastic.multiprocessing.redirects import redirect_stderr
 
-from hive_mega.schedule.hardware import LINK_SMS
-from hive_mega.schedule.layout import Layout
+from hive_mega.planning.hardware import LINK_SMS
+from hive_mega.planning.layout import Layout
 
 
 class Link(NamedTuple):

@@ -9,15 +9,14 @@ from torch import Tensor, nn
 
 from hive_mega.config import ModelConfig, TrainConfig
 from hive_mega.model.blocks import Attention
-from hive_mega.model.checkpoint import KINDS
 from hive_mega.model.hive import HiveModel
-from hive_mega.model.weights import Weights
+from hive_mega.model.weights import KINDS, Weights
 from hive_mega.parallel.shards import Shard, shard_of
 from hive_mega.parallel.step_weights import StepWeights
 from hive_mega.parallel.tensor import split_model
 from hive_mega.parallel.topology import Topology
 from hive_mega.parallel.zero import Zero3
-from hive_mega.schedule.placement import Placement
+from hive_mega.planning.placement import Placement
 
 NORM_CHUNK = 2**22  # A longer fp32 sum loses digits.
 

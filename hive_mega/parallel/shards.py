@@ -10,11 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hive_mega.config import BackboneConfig
-from hive_mega.kernels.fp8 import ALIGNMENT
+from hive_mega.config import FP8_ALIGNMENT, BackboneConfig
 from hive_mega.model.blocks import pairs_apart
 from hive_mega.model.weights import LazyTensor
-from hive_mega.schedule.placement import split_evenly
+from hive_mega.planning.placement import split_evenly
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,8 @@ def shard_of(name: str, shape: tuple[int, ...], backbone: BackboneConfig, rank: 
             torch.arange(copies)[:, None] * count + torch.arange(own.start * unit, own.stop * unit)
         ).flatten()
 
-    aligned = backbone.mlp_width % ALIGNMENT == 0 and backbone.mlp_width >= ALIGNMENT * ranks
-    mlp_unit = ALIGNMENT if aligned else 1
+    aligned = backbone.mlp_width % FP8_ALIGNMENT == 0 and backbone.mlp_width >= FP8_ALIGNMENT * ranks
+    mlp_unit = FP8_ALIGNMENT if aligned else 1
     match name.split(".")[-3:]:
         case ["attn", "Wqkv", "weight"]:
             heads = share(backbone.width, backbone.head_dim, copies=3).view(3, -1, backbone.head_dim)

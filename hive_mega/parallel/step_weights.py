@@ -13,10 +13,10 @@ from itertools import count
 from torch import nn
 
 from hive_mega.kernels.linear import ResidentLinear
-from hive_mega.model.resident import resident_layers
+from hive_mega.kernels.resident import resident_layers
 from hive_mega.parallel.stopwatch import Stopwatch
 from hive_mega.parallel.zero import Zero3
-from hive_mega.schedule.timetable import Compute, Operation
+from hive_mega.planning.timetable import Compute, Operation
 
 PARTS_OF_SEGMENT = {
     "vision": ("vision",),

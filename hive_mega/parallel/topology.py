@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from hive_mega.cluster.launcher import Launch
 from hive_mega.errors import UserError
 from hive_mega.kernels.host import keep_freed_memory, use_threads
-from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.links import Link, open_links
-from hive_mega.schedule.layout import Layout, Place
+from hive_mega.planning.layout import Layout, Place
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from hive_mega.errors import UserError
 from hive_mega.kernels.main_grad import attach_main_grad
 from hive_mega.parallel.buckets import Bucket, share_collectives
 from hive_mega.parallel.topology import Topology
-from hive_mega.schedule.placement import part_of
+from hive_mega.planning.placement import part_of
 
 GROUP_ELEMENTS = (
     2**27

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from hive_mega.config import Config
-from hive_mega.schedule.depths import draw_depths
-from hive_mega.schedule.hardware import Hardware
-from hive_mega.schedule.layout import Layout
-from hive_mega.schedule.memory import OUTSIDE_BYTES, StageWeights
-from hive_mega.schedule.order import Lengths
-from hive_mega.schedule.plan import ReplicaPlan, create_planner
-from hive_mega.schedule.timetable import Compute, Timetable
+from hive_mega.planning.depths import draw_depths
+from hive_mega.planning.hardware import Hardware
+from hive_mega.planning.layout import Layout
+from hive_mega.planning.memory import OUTSIDE_BYTES, StageWeights
+from hive_mega.planning.order import Lengths
+from hive_mega.planning.plan import ReplicaPlan, create_planner
+from hive_mega.planning.timetable import Compute, Timetable
 
 UPDATE_BYTES = 55  # Memory traffic per trained element: its gradient's copy, the norm, clipping and AdamW.
 # Per element of a trained matrix in FP8: its two casts in each step, and its gradient in each micro-batch.

@@ -7,11 +7,10 @@ import numpy as np
 from hive_mega.config import Config
 from hive_mega.data.corpus import Corpus
 from hive_mega.errors import UserError
+from hive_mega.planning.depths import draw_depths
+from hive_mega.planning.hardware import Hardware
+from hive_mega.planning.layout import Layout, check_fp8_shapes, possible_layouts
 from hive_mega.predict.predictor import Prediction, Predictor
-from hive_mega.schedule.depths import draw_depths
-from hive_mega.schedule.hardware import Hardware
-from hive_mega.schedule.layout import Layout, possible_layouts
-from hive_mega.train.fp8_check import check_fp8_shapes
 
 SIMULATED_STEPS = 4
 SIMULATED_REPLICAS = 2

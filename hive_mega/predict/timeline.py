@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from hive_mega.schedule.timetable import Compute, Timetable
+from hive_mega.planning.timetable import Compute, Timetable
 
 
 def draw_timeline(timetable: Timetable, title: str, file: Path) -> None:

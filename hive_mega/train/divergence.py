@@ -5,9 +5,9 @@ import math
 import torch
 
 from hive_mega.parallel.sharded_model import ShardedModel
-from hive_mega.schedule.depths import draw_depths
+from hive_mega.planning.depths import draw_depths
 from hive_mega.train.feed import Feed
-from hive_mega.train.trainer import Trainer
+from hive_mega.train.step import Trainer
 
 SAMPLES = 8  # Or one for each replica.
 TOLERATED_GROWTH = 1.5  # Of the loss, over the run's first and over that of guessing.

@@ -8,8 +8,8 @@ from hive_mega.config import Recompute
 from hive_mega.kernels.compiling import compile_in_place
 from hive_mega.kernels.fp8 import Fp8Products
 from hive_mega.kernels.linear import Products
+from hive_mega.kernels.resident import make_resident
 from hive_mega.model.hive import HiveModel
-from hive_mega.model.resident import make_resident
 
 
 class Recomputed(nn.Module):

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from hive_mega.cluster.signals import shield_worker
 from hive_mega.config import Config
 from hive_mega.data.corpus import Corpus
-from hive_mega.data.sample import Sample
+from hive_mega.data.encoding.sample import Sample
 from hive_mega.errors import UserError
-from hive_mega.schedule.depths import draw_depths
-from hive_mega.schedule.plan import Planner, ReplicaPlan, StepPlan
+from hive_mega.planning.depths import draw_depths
+from hive_mega.planning.plan import Planner, ReplicaPlan, StepPlan
 from hive_mega.train.packing import PackedTensors, pack_samples
-from hive_mega.train.signals import shield_worker
 
 
 class Work(NamedTuple):

@@ -1,4 +1,4 @@
-"""Before an FP8 run starts: do its shapes suit FP8, and do its kernels agree with bf16 on this machine?"""
+"""Before an FP8 run starts: do its kernels agree with bf16 on this machine?"""
 
 import copy
 
@@ -8,25 +8,14 @@ from torch import Tensor
 from hive_mega.config import BackboneConfig
 from hive_mega.errors import UserError
 from hive_mega.kernels.compiling import compile_in_place
-from hive_mega.kernels.fp8 import ALIGNMENT
 from hive_mega.kernels.linear import Products
 from hive_mega.kernels.main_grad import attach_main_grad
+from hive_mega.kernels.resident import make_resident, resident_layers
 from hive_mega.model.blocks import Block, PackedContext, rotation_at
-from hive_mega.model.resident import make_resident, resident_layers
-from hive_mega.schedule.placement import split_evenly
 
 MAX_RELATIVE_ERROR = 0.15  # Sound FP8 products stay below 0.08.
 # Two samples, and a token count that is not aligned. The kernels are tuned for it, and then train.
 BOUNDS = {"cpu": (0, 37, 131), "cuda": (0, 999, 4099)}
-
-
-def check_fp8_shapes(backbone: BackboneConfig, tensor: int) -> None:
-    widths = {"model.backbone.width": backbone.width, "model.backbone.mlp_width": backbone.mlp_width}
-    for heads in split_evenly(backbone.heads, tensor):
-        widths[f"the width of a rank's {len(heads)} heads"] = len(heads) * backbone.head_dim
-    for name, width in widths.items():
-        if width % ALIGNMENT:
-            raise UserError(f"FP8 needs multiples of {ALIGNMENT}, but {name} is {width}; use precision=bf16")
 
 
 def check_fp8_kernels(

@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
+from hive_mega.checkpoint.saver import Checkpointer
+from hive_mega.cluster.signals import children_shielded, stop_requested
+from hive_mega.cluster.watchdog import Watchdog
 from hive_mega.errors import UserError
+from hive_mega.job.preparation import Job
 from hive_mega.parallel.topology import Topology
-from hive_mega.schedule.hardware import Hardware, typical_hardware
-from hive_mega.schedule.plan import create_planner
-from hive_mega.train.checkpointer import Checkpointer
+from hive_mega.planning.hardware import Hardware, typical_hardware
+from hive_mega.planning.plan import create_planner
 from hive_mega.train.divergence import find_divergence
 from hive_mega.train.feed import Feed, Prefetcher, Work
-from hive_mega.train.job import Job
-from hive_mega.train.metrics import plan_metrics, speed_metrics
-from hive_mega.train.monitor import Monitor
+from hive_mega.train.logging.metrics import plan_metrics, speed_metrics
+from hive_mega.train.logging.monitor import Monitor
 from hive_mega.train.progress import Progress
 from hive_mega.train.rehearsal import varied_work
-from hive_mega.train.signals import children_shielded, stop_requested
-from hive_mega.train.trainer import Trainer, learning_rate
-from hive_mega.train.watchdog import Watchdog
+from hive_mega.train.step import Trainer, learning_rate
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from hive_mega.kernels.attention import takes_flash
 from hive_mega.model.blocks import PackedContext, rotation_at
 from hive_mega.model.hive import HiveModel
-from hive_mega.schedule.micro_batch import Cue, MicroBatch
-from hive_mega.schedule.segments import CUE_NAMES, Segment
+from hive_mega.planning.micro_batch import Cue, MicroBatch
+from hive_mega.planning.segments import CUE_NAMES, Segment
 from hive_mega.train.packing import PackedTensors
 
 LOGITS_PER_CHUNK = 2**26

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hive_mega.data.sample import Sample
+from hive_mega.data.encoding.sample import Sample
 
 
 class PackedTensors(NamedTuple):

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from hive_mega.config import DepthConfig
-from hive_mega.data.sample import Sample
-from hive_mega.schedule.order import Lengths
-from hive_mega.schedule.plan import RING_FILLS
+from hive_mega.data.encoding.sample import Sample
+from hive_mega.planning.order import Lengths
+from hive_mega.planning.plan import RING_FILLS
 from hive_mega.train.feed import Feed, Work
 
 SURVEYED_SAMPLES = 4096

@@ -8,14 +8,14 @@ from datetime import timedelta
 
 import torch
 
+from hive_mega.checkpoint.format import Checkpoint, DamagedCheckpoint, finished_steps, list_checkpoints
+from hive_mega.cluster.launcher import Launch
+from hive_mega.cluster.watchdog import Watchdog
 from hive_mega.config import Config, settings_of
 from hive_mega.errors import UserError
-from hive_mega.model.checkpoint import Checkpoint, DamagedCheckpoint, finished_steps, list_checkpoints
-from hive_mega.parallel.launcher import Launch
+from hive_mega.job.preparation import Job
 from hive_mega.parallel.topology import Topology, connect
-from hive_mega.train.job import Job
 from hive_mega.train.loop import Training
-from hive_mega.train.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 

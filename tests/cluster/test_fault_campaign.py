@@ -16,10 +16,10 @@ from pathlib import Path
 
 import pytest
 
-from hive_mega.model.checkpoint import list_checkpoints
-from hive_mega.train import checkpointer
-from hive_mega.train.trainer import Trainer
-from tests.cluster.jobs import (
+from hive_mega.checkpoint import saver
+from hive_mega.checkpoint.format import list_checkpoints
+from hive_mega.train.step import Trainer
+from tests.support.jobs import (
     SETTINGS,
     AtStep,
     assert_equals_unbroken,
@@ -31,7 +31,7 @@ from tests.cluster.jobs import (
     run_job,
     saved_steps,
 )
-from tests.cluster.slips import SLIPS
+from tests.support.slips import SLIPS
 from tests.support.world import as_overrides
 
 ROUNDS = int(os.environ.get("HIVE_FAULT_ROUNDS", 1))
@@ -48,14 +48,14 @@ def die_soon(seconds):
 
 def die_after_call(name, count):
     """Of a function that a save goes through."""
-    function, calls = getattr(checkpointer, name), itertools.count(1)
+    function, calls = getattr(saver, name), itertools.count(1)
 
     def fatal(*arguments):
         function(*arguments)
         if next(calls) == count:
             die()
 
-    setattr(checkpointer, name, fatal)
+    setattr(saver, name, fatal)
 
 
 def interrupt_behind_tee():

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from hive_mega.parallel.launcher import Launch
-from tests.cluster.jobs import SETTINGS, assert_equals_unbroken, column, saved_steps
+from hive_mega.cluster.launcher import Launch
+from tests.support.jobs import SETTINGS, assert_equals_unbroken, column, saved_steps
 
 PROGRAM = Path(__file__).parents[2] / "pretrain" / "run_stage3.py"
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import psutil
 
-from tests.cluster.jobs import AtStep, assert_equals_unbroken, column, lose_reader, saved_steps, train
+from tests.support.jobs import AtStep, assert_equals_unbroken, column, lose_reader, saved_steps, train
 
 
 def signal_rank_and_workers(number):

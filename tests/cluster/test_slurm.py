@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.jobs import SETTINGS, assert_equals_unbroken, column, run_job
 from tests.support import world as small_world
+from tests.support.jobs import SETTINGS, assert_equals_unbroken, column, run_job
 
 pytestmark = pytest.mark.skipif("HIVE_LOCAL_SLURM" not in os.environ, reason="run by tools/local_slurm.sh")
 

@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 
+from hive_mega.cluster.diagnosis import Status, laggards
+from hive_mega.cluster.watchdog import Watchdog
 from hive_mega.errors import UserError
-from hive_mega.train.diagnosis import Status, laggards
-from hive_mega.train.watchdog import Watchdog
-from tests.cluster.jobs import AtStep, die, hang, train
+from tests.support.jobs import AtStep, die, hang, train
 
 
 def throw(error):

@@ -14,11 +14,11 @@ import torch
 from torch._inductor.codecache import PyCodeCache
 
 from benchmarks.timing import compiled_graphs
-from hive_mega.parallel.launcher import Launch
+from hive_mega.cluster.launcher import Launch
+from hive_mega.job.preparation import prepare_job
 from hive_mega.parallel.topology import connect
+from hive_mega.planning.memory import OUTSIDE_BYTES
 from hive_mega.predict.predictor import Predictor
-from hive_mega.schedule.memory import OUTSIDE_BYTES
-from hive_mega.train.job import prepare_job
 from hive_mega.train.loop import Training
 from hive_mega.train.rehearsal import fullest_work
 from null_gpu import absent_ranks, journal
@@ -35,7 +35,7 @@ def launch(ranks, among, function, arguments):
 
 def _as_rank(folder, among, function, arguments):
     if among:
-        from hive_mega.train import watchdog
+        from hive_mega.cluster import watchdog
 
         os.environ.update(one_rank_of(among))
         absent_ranks.connect_alone(torch)

@@ -1,7 +1,7 @@
 import pytest
 
-from hive_mega.data.preprocess import preprocess
-from hive_mega.data.tokenizer import Tokenizer
+from hive_mega.data.encoding.tokenizer import Tokenizer
+from hive_mega.data.preprocess.passes import preprocess
 from tests.data.examples import ENCODING, make_scenes
 
 

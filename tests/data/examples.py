@@ -8,8 +8,8 @@ from PIL import Image
 
 from hive_mega.config import DataConfig
 from hive_mega.data.corpus import Corpus
+from hive_mega.data.encoding.sample import Encoding
 from hive_mega.data.reading.inputs import find_inputs
-from hive_mega.data.sample import Encoding
 
 ENCODING = Encoding(tile_size=16, tokens_per_tile=4, max_tiles=4, max_tokens=256)
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hive_mega.data.layout import MANIFEST
-from hive_mega.data.tokenizer import Tokenizer
+from hive_mega.data.encoding.tokenizer import Tokenizer
+from hive_mega.data.format import MANIFEST
 from hive_mega.errors import UserError
 from tests.data.examples import ENCODING, answer, contents, flip_bit, llava, open_corpus, write_lines
 

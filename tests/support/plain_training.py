@@ -6,7 +6,7 @@ import re
 import torch
 
 from hive_mega.model.weights import truncated_normal
-from hive_mega.schedule.depths import draw_depths
+from hive_mega.planning.depths import draw_depths
 from hive_mega.seeds import Stream, derive_seed
 from tests.support.plain_hive import PlainHive
 from tests.support.world import read_arrays

@@ -9,11 +9,17 @@ import torch
 from PIL import Image
 
 from hive_mega import cli
+from hive_mega.checkpoint.format import (
+    Checkpoint,
+    CheckpointRecord,
+    find_checkpoint,
+    write_array,
+    write_index,
+)
 from hive_mega.config import ModelConfig, load_config
 from hive_mega.data.corpus import Corpus
-from hive_mega.data.preprocess import preprocess
-from hive_mega.data.sample import Encoding
-from hive_mega.model.checkpoint import Checkpoint, CheckpointRecord, find_checkpoint, write_array, write_index
+from hive_mega.data.encoding.sample import Encoding
+from hive_mega.data.preprocess.passes import preprocess
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.weights import WHOLE
 from tests.support.ranks import run_ranks

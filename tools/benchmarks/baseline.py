@@ -14,14 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hive_mega.data.sample import Sample
+from hive_mega.data.encoding.sample import Sample
+from hive_mega.job.preparation import Job
+from hive_mega.kernels.resident import storage_dtype
 from hive_mega.model.hive import HiveModel
-from hive_mega.model.resident import storage_dtype
 from hive_mega.parallel.topology import Topology
 from hive_mega.parallel.zero import start_engine
-from hive_mega.schedule.depths import draw_depths
+from hive_mega.planning.depths import draw_depths
 from hive_mega.train.fast_path import Recomputed
-from hive_mega.train.job import Job
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from benchmarks.ranks import run_on_ranks
 from benchmarks.timing import synchronized_clock
 from benchmarks.workload import Workload, drawn_workload
+from hive_mega.checkpoint.format import list_checkpoints
+from hive_mega.cluster.launcher import Launch
 from hive_mega.files import sync
-from hive_mega.model.checkpoint import list_checkpoints
+from hive_mega.job.preparation import prepare_job
 from hive_mega.model.hive import HiveModel
-from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.topology import Topology, connect
 from hive_mega.parallel.zero import start_engine
-from hive_mega.train.job import prepare_job
 from hive_mega.train.loop import Training
 
 CPU_MODEL = ("model.backbone.width=1408", "model.backbone.mlp_width=4096")  # Over 200M parameters.

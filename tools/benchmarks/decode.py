@@ -13,11 +13,11 @@ from torch.utils.benchmark import Timer
 
 from benchmarks.workload import SIZES
 from hive_mega.config import ModelConfig, Precision, load_config
-from hive_mega.data.sample import Sample
-from hive_mega.infer.cache import bytes_per_token
-from hive_mega.infer.decoding import Decoding
-from hive_mega.infer.engine import Engine
-from hive_mega.infer.loading import choose_device, load_model
+from hive_mega.data.encoding.sample import Sample
+from hive_mega.generate.decoding import Decoding
+from hive_mega.generate.engine import Engine
+from hive_mega.generate.kv_cache import bytes_per_token
+from hive_mega.generate.loading import choose_device, load_model
 from hive_mega.model.fresh import fresh_weights
 from hive_mega.model.hive import HiveModel
 

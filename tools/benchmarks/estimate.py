@@ -26,14 +26,14 @@ from benchmarks.workload import Workload, add_workload_arguments, create_workloa
 from estimator import rule
 from estimator.timeline import replay
 from estimator.trace import trace
+from hive_mega.cluster.launcher import Launch
 from hive_mega.errors import UserError
-from hive_mega.parallel.launcher import Launch
+from hive_mega.job.preparation import Job, prepare_job
 from hive_mega.parallel.topology import connect
+from hive_mega.planning.depths import draw_depths
+from hive_mega.planning.hardware import H100
+from hive_mega.planning.plan import Planner, StepPlan, create_planner
 from hive_mega.predict.predictor import Predictor
-from hive_mega.schedule.depths import draw_depths
-from hive_mega.schedule.hardware import H100
-from hive_mega.schedule.plan import Planner, StepPlan, create_planner
-from hive_mega.train.job import Job, prepare_job
 from hive_mega.train.loop import Training
 from null_gpu.environment import lone_ranks
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from benchmarks.decode import IMAGE_TOKEN, add_model_arguments, device_name, random_model
-from hive_mega.data.sample import Sample
-from hive_mega.infer.batch import norm_diff
-from hive_mega.infer.decoding import Decoding
-from hive_mega.infer.engine import Engine
+from hive_mega.data.encoding.sample import Sample
+from hive_mega.generate.batch import norm_diff
+from hive_mega.generate.decoding import Decoding
+from hive_mega.generate.engine import Engine
 
 TILES = 3  # The last stage's two, and the thumbnail.
 HEADER_TOKENS = 6

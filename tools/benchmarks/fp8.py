@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.workload import Workload, add_workload_arguments, create_workload
-from hive_mega.parallel.launcher import Launch
+from hive_mega.cluster.launcher import Launch
+from hive_mega.job.preparation import prepare_job
 from hive_mega.parallel.topology import Topology, connect
-from hive_mega.schedule.layout import Layout
-from hive_mega.train.job import prepare_job
+from hive_mega.planning.layout import Layout
 from hive_mega.train.loop import Training
 
 LAST_STEPS = 20

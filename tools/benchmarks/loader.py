@@ -14,8 +14,8 @@ import psutil
 from benchmarks.preprocess import PAPER_ENCODINGS, add_input_arguments, make_input
 from hive_mega.config import DataConfig
 from hive_mega.data.corpus import Corpus
-from hive_mega.data.layout import LENGTHS, MANIFEST, FileEntry, Manifest, digest
-from hive_mega.data.preprocess import preprocess
+from hive_mega.data.format import LENGTHS, MANIFEST, FileEntry, Manifest, digest
+from hive_mega.data.preprocess.passes import preprocess
 
 GLOBAL_BATCH = 256
 

@@ -14,13 +14,13 @@ from benchmarks.ranks import run_on_ranks
 from benchmarks.timing import time_training
 from benchmarks.workload import Workload, add_workload_arguments, create_workload, draw_lengths
 from hive_mega.config import load_config
+from hive_mega.job.preparation import prepare_job
+from hive_mega.planning.depths import draw_depths
+from hive_mega.planning.hardware import H100, typical_hardware
+from hive_mega.planning.layout import Layout
+from hive_mega.planning.order import Lengths
+from hive_mega.planning.plan import create_planner
 from hive_mega.predict.predictor import Prediction, Predictor
-from hive_mega.schedule.depths import draw_depths
-from hive_mega.schedule.hardware import H100, typical_hardware
-from hive_mega.schedule.layout import Layout
-from hive_mega.schedule.order import Lengths
-from hive_mega.schedule.plan import create_planner
-from hive_mega.train.job import prepare_job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,17 +22,17 @@ from PIL import Image
 
 from benchmarks.layouts import LAYOUTS
 from hive_mega.config import STAGES, load_config
-from hive_mega.data.chat import ChatTemplate
-from hive_mega.data.images import checked_size
-from hive_mega.data.layout import REPORT
-from hive_mega.data.preprocess import preprocess
+from hive_mega.data.encoding.chat import ChatTemplate
+from hive_mega.data.encoding.images import checked_size
+from hive_mega.data.encoding.records import Record
+from hive_mega.data.encoding.sample import Encoding
+from hive_mega.data.encoding.tiling import choose_grid
+from hive_mega.data.encoding.tokenizer import Tokenizer
+from hive_mega.data.format import REPORT
+from hive_mega.data.preprocess.passes import preprocess
 from hive_mega.data.reading.fields import Columns
 from hive_mega.data.reading.image_sources import ImageFolder
 from hive_mega.data.reading.rows import parse_row
-from hive_mega.data.records import Record
-from hive_mega.data.sample import Encoding
-from hive_mega.data.tiling import choose_grid
-from hive_mega.data.tokenizer import Tokenizer
 from hive_mega.errors import UserError
 
 PAPER_ENCODINGS = {stage: Encoding.of(load_config("paper", stage)) for stage in STAGES}

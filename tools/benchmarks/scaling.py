@@ -16,20 +16,20 @@ import torch
 from benchmarks.workload import draw_lengths
 from hive_mega import Decoding, Generator, HiveModel
 from hive_mega.config import ModelConfig, load_config
-from hive_mega.data.preprocess import preprocess
-from hive_mega.data.sample import Encoding
-from hive_mega.data.tokenizer import Tokenizer
+from hive_mega.data.encoding.sample import Encoding
+from hive_mega.data.encoding.tokenizer import Tokenizer
+from hive_mega.data.preprocess.passes import preprocess
 from hive_mega.demo.conversations import write_scenes
 from hive_mega.demo.scenes import question
-from hive_mega.infer.engine import Engine
-from hive_mega.infer.exact_match import ExactMatch
-from hive_mega.infer.questions import read_questions
+from hive_mega.eval.exact_match import ExactMatch
+from hive_mega.eval.questions import read_questions
+from hive_mega.generate.engine import Engine
 from hive_mega.model.fresh import fresh_weights
-from hive_mega.schedule.depths import draw_depths
-from hive_mega.schedule.hardware import H100
-from hive_mega.schedule.layout import Layout
-from hive_mega.schedule.order import SampleOrder
-from hive_mega.schedule.plan import create_planner
+from hive_mega.planning.depths import draw_depths
+from hive_mega.planning.hardware import H100
+from hive_mega.planning.layout import Layout
+from hive_mega.planning.order import SampleOrder
+from hive_mega.planning.plan import create_planner
 
 Work = Callable[[], object]
 SCENES = 100

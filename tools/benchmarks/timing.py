@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.workload import Workload
-from hive_mega.parallel.launcher import Launch
+from hive_mega.cluster.launcher import Launch
+from hive_mega.job.preparation import Job, prepare_job
 from hive_mega.parallel.topology import Topology, connect
+from hive_mega.planning.memory import OUTSIDE_BYTES
 from hive_mega.predict.predictor import Predictor
-from hive_mega.schedule.memory import OUTSIDE_BYTES
-from hive_mega.train.job import Job, prepare_job
 from hive_mega.train.loop import Training
 
 

@@ -16,17 +16,17 @@ from torch.utils.data import DataLoader
 from benchmarks.baseline import Baseline, BaselineTrainer, Group, group_by_length
 from benchmarks.timing import compiled_graphs, synchronized_clock, time_steps, warmed_up
 from benchmarks.workload import Workload
+from hive_mega.cluster.launcher import Launch
+from hive_mega.job.preparation import Job, prepare_job
 from hive_mega.kernels.attention import packed_attention
 from hive_mega.kernels.fp8 import FP8
 from hive_mega.kernels.linear import PackedProducts
 from hive_mega.kernels.matrix_rate import matrix_flop_per_s
+from hive_mega.kernels.resident import storage_dtype
 from hive_mega.model.blocks import DenseContext
-from hive_mega.model.resident import storage_dtype
-from hive_mega.parallel.launcher import Launch
 from hive_mega.parallel.topology import Topology, connect
-from hive_mega.schedule.hardware import CPU_CORE
-from hive_mega.schedule.plan import create_planner
-from hive_mega.train.job import Job, prepare_job
+from hive_mega.planning.hardware import CPU_CORE
+from hive_mega.planning.plan import create_planner
 
 CEILING_SECONDS = 1.5
 BLOCK_BYTES = 2**18

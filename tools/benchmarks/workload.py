@@ -12,11 +12,11 @@ import torch
 from PIL import Image
 
 from hive_mega.config import Config, Request
-from hive_mega.data.preprocess import preprocess
-from hive_mega.data.sample import Encoding
-from hive_mega.data.tiling import choose_grid
+from hive_mega.data.encoding.sample import Encoding
+from hive_mega.data.encoding.tiling import choose_grid
+from hive_mega.data.preprocess.passes import preprocess
 from hive_mega.errors import UserError
-from hive_mega.schedule.order import Lengths
+from hive_mega.planning.order import Lengths
 
 PHOTO_SIZES = ((640, 480), (480, 640), (640, 427), (640, 360), (427, 640), (512, 512))
 WORDS = ("a", "the", "red", "chart", "shows", "two", "people", "near", "table", "with", "left", "of")

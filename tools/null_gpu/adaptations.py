@@ -14,7 +14,7 @@ def adapt_on_import() -> None:
     register_post_import_hook(_without_zero3_self_check, "deepspeed.runtime.zero.utils")
     if ALONE in os.environ:
         register_post_import_hook("null_gpu.absent_ranks:connect_alone", "torch")
-        register_post_import_hook("null_gpu.absent_ranks:watch_alone", "hive_mega.train.watchdog")
+        register_post_import_hook("null_gpu.absent_ranks:watch_alone", "hive_mega.cluster.watchdog")
 
 
 def _without_cudnn(torch: Any) -> None:

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from hive_mega.data.faults import MAX_RECORD_BYTES, OVERSIZED, BadRecord, Reason
+from hive_mega.data.encoding.faults import MAX_RECORD_BYTES, OVERSIZED, BadRecord, Reason
 from hive_mega.data.reading.fields import Fields
 from hive_mega.data.reading.image_sources import IMAGE_SUFFIXES
 from hive_mega.data.reading.json_rows import JsonText

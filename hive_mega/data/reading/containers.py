@@ -13,11 +13,11 @@ from typing import IO, Any, Literal, TextIO
 
 from fsspec.compression import compr
 
-from hive_mega.data.faults import LFS_START, MAX_RECORD_BYTES
+from hive_mega.data.encoding.faults import LFS_START, MAX_RECORD_BYTES
+from hive_mega.data.encoding.records import Document
 from hive_mega.data.reading.bundles import folder_bundles, tar_bundles
 from hive_mega.data.reading.csv_rows import csv_rows
 from hive_mega.data.reading.json_rows import Rows, json_rows
-from hive_mega.data.records import Document
 from hive_mega.errors import UserError
 
 Kind = Literal["json", "csv", "parquet", "arrow", "tar", "text", "folder"]

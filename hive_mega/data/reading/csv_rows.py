@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import TextIO
 
-from hive_mega.data.faults import MAX_RECORD_BYTES, BadRecord, Reason
+from hive_mega.data.encoding.faults import MAX_RECORD_BYTES, BadRecord, Reason
 from hive_mega.data.reading.json_rows import Rows
 
 NO_DELIMITER = "\x1f"  # For a table of one column, whose cells may hold commas.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from hive_mega.data.faults import BadRecord
+from hive_mega.data.encoding.faults import BadRecord
 from hive_mega.errors import UserError
 
 ROLES = ("question", "answer", "image", "system", "conversation", "text", "ignore")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from more_itertools import map_reduce
 
-from hive_mega.data.layout import MANIFEST, UNFINISHED_SUFFIX
+from hive_mega.data.format import MANIFEST, UNFINISHED_SUFFIX
 from hive_mega.data.reading.bundles import bundled_names, stem_of
 from hive_mega.data.reading.containers import Kind, kind_of, kind_of_content, read_rows
 from hive_mega.data.reading.image_sources import IMAGE_SUFFIXES

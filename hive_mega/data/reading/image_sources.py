@@ -10,9 +10,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from hive_mega.data.faults import BadRecord, Reason
-from hive_mega.data.images import refuse_oversized
-from hive_mega.data.records import as_text
+from hive_mega.data.encoding.faults import BadRecord, Reason
+from hive_mega.data.encoding.images import refuse_oversized
+from hive_mega.data.encoding.records import as_text
 from hive_mega.errors import UserError
 
 IMAGE_SUFFIXES = (

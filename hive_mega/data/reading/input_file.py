@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hive_mega.data.faults import BadRecord
+from hive_mega.data.encoding.faults import BadRecord
+from hive_mega.data.encoding.records import Document, Record
 from hive_mega.data.reading.bundles import Bundle
 from hive_mega.data.reading.containers import Kind, read_rows
 from hive_mega.data.reading.fields import Columns
@@ -14,7 +15,6 @@ from hive_mega.data.reading.folders import PassedOver
 from hive_mega.data.reading.image_sources import ImageFolder
 from hive_mega.data.reading.json_rows import JsonText, Rows
 from hive_mega.data.reading.rows import parse_row
-from hive_mega.data.records import Document, Record
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hive_mega.console import BarIfSlow
-from hive_mega.data.faults import BadRecord
+from hive_mega.data.encoding.faults import BadRecord
 from hive_mega.data.reading.containers import KINDS, check_start, kind_of, kind_of_content
 from hive_mega.data.reading.fields import Columns, Fields
 from hive_mega.data.reading.folders import Found, sift_matches, survey

@@ -8,7 +8,7 @@ from decimal import Decimal
 from itertools import count
 from typing import Any, NamedTuple, TextIO
 
-from hive_mega.data.faults import MAX_RECORD_BYTES, OVERSIZED, BadRecord, Reason
+from hive_mega.data.encoding.faults import MAX_RECORD_BYTES, OVERSIZED, BadRecord, Reason
 
 BLOCK = 2**20  # Characters.
 SPACE = re.compile(r"[ \t\r\n]*")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hive_mega.data.faults import BadRecord
+from hive_mega.data.encoding.faults import BadRecord
 from hive_mega.data.reading.fields import Fields, as_switch, unsupported
 from hive_mega.data.reading.image_sources import ImageFolder, is_embedded_image, names_image
 from hive_mega.data.reading.row_images import FILES, IMAGES

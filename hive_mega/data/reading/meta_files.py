@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from hive_mega.config import MAX_TILES
-from hive_mega.data.faults import BadRecord
+from hive_mega.data.encoding.faults import BadRecord
 from hive_mega.data.reading.containers import check_start, kind_of_content
 from hive_mega.data.reading.image_sources import ImageFolder
 from hive_mega.data.reading.input_file import InputFile, Inputs, parsed

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import xxhash
 
+from hive_mega.data.encoding.records import Document, Record
 from hive_mega.data.reading.containers import KINDS
 from hive_mega.data.reading.input_file import InputFile, Inputs
-from hive_mega.data.records import Document, Record
 
 
 def pass_over_repeats(inputs: Inputs) -> None:

@@ -4,11 +4,11 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
-from hive_mega.data.faults import BadRecord, Reason
+from hive_mega.data.encoding.faults import BadRecord, Reason
+from hive_mega.data.encoding.records import ASSISTANT, PLACEHOLDER, Message, count_placeholders
 from hive_mega.data.reading.fields import Fields
 from hive_mega.data.reading.image_sources import is_embedded_image, names_image
 from hive_mega.data.reading.turns import XTUNER_PLACEHOLDER, Conversation, as_images
-from hive_mega.data.records import ASSISTANT, PLACEHOLDER, Message, count_placeholders
 
 IMAGES = (
     *("images", "image", "imgs", "img", "jpg", "jpeg", "png", "webp", "decoded_image"),

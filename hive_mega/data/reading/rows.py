@@ -5,13 +5,22 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from hive_mega.data.faults import MAX_TEXT_CHARACTERS, BadRecord, Reason
+from hive_mega.data.encoding.faults import MAX_TEXT_CHARACTERS, BadRecord, Reason
+from hive_mega.data.encoding.records import (
+    ASSISTANT,
+    SYSTEM,
+    USER,
+    Document,
+    Message,
+    Record,
+    as_text,
+    place_images,
+)
 from hive_mega.data.reading.fields import COLUMNS_HINT, Columns, Fields, unsupported
 from hive_mega.data.reading.image_sources import ImageFolder
 from hive_mega.data.reading.leftovers import check_verdicts, unused_fields
 from hive_mega.data.reading.row_images import in_order, listed_images
 from hive_mega.data.reading.turns import ANSWERS, QUESTIONS, SYSTEMS, Conversation, as_images, take_questions
-from hive_mega.data.records import ASSISTANT, SYSTEM, USER, Document, Message, Record, as_text, place_images
 
 CAPTION_REQUEST = "Describe the image."
 CONVERSATIONS = ("conversations", "messages", "conversation", "texts", "dialog", "dialogue", "turns")

@@ -9,9 +9,17 @@ from typing import Any
 
 from more_itertools import always_iterable
 
-from hive_mega.data.faults import BadRecord, Reason
+from hive_mega.data.encoding.faults import BadRecord, Reason
+from hive_mega.data.encoding.records import (
+    ASSISTANT,
+    PLACEHOLDER,
+    SYSTEM,
+    USER,
+    Message,
+    as_text,
+    make_message,
+)
 from hive_mega.data.reading.fields import Fields, as_switch, is_absent, unsupported
-from hive_mega.data.records import ASSISTANT, PLACEHOLDER, SYSTEM, USER, Message, as_text, make_message
 
 # All of a row's are joined, in this order. Of its answers, the first counts.
 JOINED_QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "inputs", "input")

@@ -1,0 +1,1 @@
+"""Weights on disk: checkpoints, exports and pretrained models, in and out."""

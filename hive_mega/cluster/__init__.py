@@ -1,0 +1,1 @@
+"""What a job meets on a cluster: launchers, signals, and ranks that fail or hang."""

@@ -1,0 +1,1 @@
+"""From a conversation and its images to tokens and tiles."""

@@ -1,0 +1,1 @@
+"""Measuring a model: accuracy, perplexity, and how its state moves."""

@@ -1,0 +1,113 @@
+"""Exact-match accuracy of generated answers."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+from more_itertools import chunked
+from tqdm import tqdm
+
+from hive_mega.data.encoding.faults import SkipLimit
+from hive_mega.data.encoding.images import read_image
+from hive_mega.data.encoding.prompts import check_sight
+from hive_mega.data.encoding.sample import Sample, stored_prompt
+from hive_mega.errors import UserError
+from hive_mega.eval.questions import FEWEST_SKIPS_TO_STOP, Question, Skipped, check_skips, shuffle_images
+from hive_mega.eval.ranks import gather_all, join_ranks, own_share
+from hive_mega.eval.results import Result, make_result
+from hive_mega.generate.batching import WINDOW
+from hive_mega.generate.decoding import Decoding
+from hive_mega.generate.generator import Answer, Generator
+
+log = logging.getLogger(__name__)
+
+SPARE_TOKENS = 4  # For a right answer that is spelled in other tokens, and the token that ends it.
+
+
+def is_match(answer: str, expected: str) -> bool:
+    """Equal but for case, spacing and a closing full stop."""
+    said, meant = (text.casefold().strip().removesuffix(".").split() for text in (answer, expected))
+    return said == meant
+
+
+class ExactMatch:
+    """`unread` are the rows of the input that gave no question. A `blind_seed` shuffles the images."""
+
+    def __init__(
+        self,
+        name: str,
+        questions: Sequence[Question],
+        unread: Sequence[Skipped] = (),
+        max_skipped: float | None = None,
+        blind_seed: int | None = None,
+    ) -> None:
+        self.name, self.questions, self.unread, self.blind_seed = name, questions, unread, blind_seed
+        self._limit = SkipLimit(max_skipped, FEWEST_SKIPS_TO_STOP)
+        check_skips(self._limit, len(questions), unread)
+
+    def evaluate(self, generator: Generator, sweep: Sequence[Decoding]) -> Iterator[Result]:
+        """Under a launcher every rank calls this, and answers its share."""
+        questions, skipped = self._sift(generator)
+        if skipped:
+            total = len(skipped) + len(questions)
+            log.info("skipped %d of %d, the first at %s: %s", len(skipped), total, *skipped[0])
+        shown = questions if self.blind_seed is None else shuffle_images(questions, self.blind_seed)
+        # An answer that runs past the longest right one is wrong already.
+        longest = SPARE_TOKENS + max(len(generator.tokenizer.encode(each.expected)) for each in questions)
+        share = own_share(list(zip(questions, shown, strict=True)))
+        rows = gather_all(_answer(generator, share, [each.changed(max_new_tokens=longest) for each in sweep]))
+        for decoding, answers in zip(sweep, zip(*rows, strict=True), strict=True):
+            pairs = list(zip(questions, answers, strict=True))
+            correct = sum(is_match(answer.text, question.expected) for question, answer in pairs)
+            depths = [answer.depths for answer in answers]
+            yield make_result(self.name, "exact_match", correct / len(pairs), decoding, depths) | {
+                "correct": correct,
+                "skipped": [row._asdict() for row in skipped],
+                "answers": [
+                    {"place": question.place, "expected": question.expected, "given": answer.text}
+                    for question, answer in pairs
+                ],
+            }
+
+    def first_prompt(self, generator: Generator) -> Sample:
+        first = self._sift(generator)[0][0]
+        return generator.encode(first.messages, first.images)
+
+    def _sift(self, generator: Generator) -> tuple[list[Question], list[Skipped]]:
+        """Before any is asked, and by their own images, so that the blind control asks the same ones."""
+        faults = gather_all([_fault(generator, each) for each in own_share(self.questions)])
+        pairs = list(zip(self.questions, faults, strict=True))
+        usable = [question for question, fault in pairs if not fault]
+        skipped = [*self.unread, *(Skipped(question.place, fault) for question, fault in pairs if fault)]
+        check_skips(self._limit, len(usable), skipped)
+        return usable, skipped
+
+
+def _fault(generator: Generator, question: Question) -> str | None:
+    try:
+        check_sight(question.images, generator.encoding)
+        stored_prompt(question.messages, question.images, generator.tokenizer, generator.encoding)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def _prompt(generator: Generator, question: Question, shown: Question) -> Sample:
+    """With the images of `shown`, in the grids of its own, so that it keeps its length."""
+    stored = stored_prompt(question.messages, question.images, generator.tokenizer, generator.encoding)
+    if shown is not question:
+        stored = stored._replace(images=[read_image(image) for image in shown.images])
+    return stored.with_tiles(generator.encoding.tile_size)
+
+
+def _answer(
+    generator: Generator, share: Sequence[tuple[Question, Question]], sweep: Sequence[Decoding]
+) -> list[tuple[Answer, ...]]:
+    """For each question, an answer for each decoding."""
+    rows: list[tuple[Answer, ...]] = []
+    hidden = True if join_ranks()[0] else None
+    with tqdm(total=len(share), unit="question", leave=False, disable=hidden) as progress:
+        for window in chunked(share, WINDOW):
+            prompts = [_prompt(generator, *pair) for pair in window]
+            rows += zip(*(list(generator.answer_all(prompts, decoding)) for decoding in sweep), strict=True)
+            progress.update(len(window))
+    return rows

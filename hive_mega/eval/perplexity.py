@@ -1,0 +1,63 @@
+"""Perplexity on plain text."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from more_itertools import chunked
+
+from hive_mega.data.encoding.chat import ChatTemplate
+from hive_mega.data.encoding.faults import BadRecord, SkipLimit
+from hive_mega.data.encoding.records import Document
+from hive_mega.data.encoding.sample import Sample, StoredSample
+from hive_mega.eval.questions import FEWEST_SKIPS_TO_STOP, Skipped, check_skips
+from hive_mega.eval.ranks import gather_all, own_share
+from hive_mega.eval.results import Result, make_result
+from hive_mega.generate.batching import WINDOW
+from hive_mega.generate.decoding import Decoding
+from hive_mega.generate.engine import Likelihood
+from hive_mega.generate.generator import Generator
+
+
+class Perplexity:
+    """A document is split as in preprocessing, at the model's context."""
+
+    def __init__(
+        self,
+        name: str,
+        passages: Sequence[tuple[str, Document]],
+        unread: Sequence[Skipped] = (),
+        max_skipped: float | None = None,
+    ) -> None:
+        self.name, self.passages, self.unread = name, passages, unread
+        self._limit = SkipLimit(max_skipped, FEWEST_SKIPS_TO_STOP)
+        check_skips(self._limit, len(passages), unread)
+
+    def evaluate(self, generator: Generator, sweep: Sequence[Decoding]) -> Iterator[Result]:
+        """Under a launcher every rank calls this, and scores its share."""
+        samples, skipped = self._encode(generator)
+        tokens = sum(int(sample.supervised.sum()) for sample in samples)
+        for decoding in sweep:
+            own: list[Likelihood] = []
+            for window in chunked(own_share(samples), WINDOW):
+                own += generator.engine.likelihoods(window, decoding)
+            found = gather_all(own)
+            loss = -math.fsum(each.log_probability for each in found) / tokens
+            yield make_result(self.name, "perplexity", None, decoding, [[each.depth] for each in found]) | {
+                "perplexity": math.exp(min(loss, 700)),
+                "loss": loss,
+                "tokens": tokens,
+                "questions": len(self.passages) + len(self.unread) - len(skipped),
+                "skipped": [row._asdict() for row in skipped],
+            }
+
+    def _encode(self, generator: Generator) -> tuple[list[Sample], list[Skipped]]:
+        template, encoding = ChatTemplate(generator.tokenizer), generator.encoding
+        samples, skipped = [], [*self.unread]
+        for place, document in self.passages:
+            try:
+                parts = template.encode_document(document, encoding.max_tokens)
+                samples += [StoredSample(part, [], []).with_tiles(encoding.tile_size) for part in parts]
+            except BadRecord as fault:
+                skipped.append(Skipped(place, str(fault)))
+        check_skips(self._limit, len(self.passages) + len(self.unread) - len(skipped), skipped)
+        return samples, skipped

@@ -1,0 +1,46 @@
+"""Evaluation on several devices: each rank holds the whole model and answers its share."""
+
+import atexit
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from hive_mega.cluster.launcher import Launch
+
+T = TypeVar("T")
+
+PATIENCE = timedelta(hours=12)  # Ranks wait while the first downloads a benchmark.
+
+
+def join_ranks() -> tuple[int, int]:
+    """This process's rank and the number of ranks. Under a launcher it takes its own GPU."""
+    launch = Launch.from_environment()
+    if launch.ranks == 1:
+        return 0, 1
+    launch.export()
+    if torch.cuda.is_available():
+        torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
+    if not dist.is_initialized():
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=PATIENCE
+        )
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    return launch.rank, launch.ranks
+
+
+def own_share(items: Sequence[T]) -> Sequence[T]:
+    """One stretch for each rank keeps the questions about an image together."""
+    rank, ranks = join_ranks()
+    return items[rank * len(items) // ranks : (rank + 1) * len(items) // ranks]
+
+
+def gather_all(items: list[T]) -> list[T]:
+    """Every rank's items, on every rank."""
+    if not dist.is_initialized():
+        return items
+    shares: list[list[T]] = [[] for _ in range(dist.get_world_size())]
+    dist.all_gather_object(shares, items)
+    return [item for share in shares for item in share]

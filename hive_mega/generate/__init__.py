@@ -1,0 +1,1 @@
+"""From a prompt to an answer: batches, the cache, early exit and sampling."""

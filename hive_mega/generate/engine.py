@@ -1,0 +1,155 @@
+"""A model made ready for inference, from token ids to token ids."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hive_mega.data.encoding.sample import Sample
+from hive_mega.errors import UserError
+from hive_mega.generate.batch import Batch
+from hive_mega.generate.batching import (
+    CPU_PROMPT_TOKENS,
+    GPU_PROMPT_TOKENS,
+    memory_needed,
+    plan_batches,
+    spare_memory,
+)
+from hive_mega.generate.decoding import Decoding
+from hive_mega.generate.sampling import pick_tokens
+from hive_mega.kernels.crowding import share_cores
+from hive_mega.kernels.linear import ResidentLinear
+from hive_mega.model.hive import HiveModel
+from hive_mega.seeds import Stream, derive_seed
+
+
+@dataclass
+class Continuation:
+    tokens: list[int] = field(default_factory=list)  # With the token that ended it, if one did.
+    depths: list[int] = field(default_factory=list)  # The iterations behind each; the first are the prompt's.
+    ended_by: Literal["stop", "length"] | None = None
+
+
+class Likelihood(NamedTuple):
+    log_probability: float
+    is_greedy: bool  # Whether greedy decoding gives exactly these tokens.
+    depth: int
+
+
+class Engine:
+    """`batch_size` and `memory` (bytes) cap a batch, which otherwise fills the device's spare memory."""
+
+    def __init__(self, model: HiveModel, batch_size: int | None = None, memory: int | None = None) -> None:
+        self.model, self.batch_size, self.memory = model, batch_size, memory
+        self.backbone = model.config.backbone
+        self._drawn: dict[int, Tensor] = {}
+        if self.device.type == "cpu" and torch.get_num_threads() > 1:
+            share_cores()
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.vocabulary.weight.device
+
+    def initial_states(self, seed: int) -> Tensor:
+        """s_0 for each position. All sequences take the same, so none depends on its batch."""
+        if seed not in self._drawn:
+            generator = torch.Generator(self.device).manual_seed(derive_seed(seed, Stream.STATES))
+            self._drawn = {seed: self.model.draw_state((self.backbone.context,), generator)}
+        return self._drawn[seed]
+
+    @torch.no_grad()
+    def continue_all(
+        self,
+        prompts: Sequence[Sample],
+        decoding: Decoding,
+        stop_ids: Collection[int] = (),
+        is_complete: Callable[[int, list[int]], bool] | None = None,
+        indices: Sequence[int] = (),
+    ) -> Iterator[tuple[int, Continuation]]:
+        """A prompt's place in `prompts` and its continuation, each time that grows by a token.
+
+        `indices` are the prompts' in the user's call, if that is a longer one. They key the sampling.
+        """
+        indices, most_depth = indices or range(len(prompts)), decoding.depth_for(self.model.config)
+        room = [min(decoding.max_new_tokens - 1, self.backbone.context - len(p.input_ids)) for p in prompts]
+        for members in self._plan(prompts, room, decoding):
+            batch = self._batch([prompts[i] for i in members], decoding, [room[i] for i in members])
+            growing = {sequence: Continuation() for sequence in range(len(members))}
+            hidden, depths = batch.prefill(most_depth, decoding.exit_threshold)
+            hidden = hidden[np.cumsum(batch.lengths) - 1]
+            while growing:
+                places = [(indices[members[sequence]], batch.lengths[sequence]) for sequence in growing]
+                tokens = pick_tokens(self.model.vocabulary.logits(hidden), places, decoding).tolist()
+                for (sequence, grown), token, depth in zip(growing.items(), tokens, depths, strict=True):
+                    grown.tokens.append(token)
+                    grown.depths.append(depth)
+                    if token in stop_ids or (is_complete and is_complete(members[sequence], grown.tokens)):
+                        grown.ended_by = "stop"
+                    elif len(grown.tokens) > room[members[sequence]]:
+                        grown.ended_by = "length"
+                    yield members[sequence], grown
+                if growing := {sequence: grown for sequence, grown in growing.items() if not grown.ended_by}:
+                    newest = {sequence: grown.tokens[-1] for sequence, grown in growing.items()}
+                    hidden, depths = batch.advance(newest, most_depth, decoding.exit_threshold)
+            del batch  # Two caches do not fit.
+
+    @torch.no_grad()
+    def likelihoods(self, samples: Sequence[Sample], decoding: Decoding) -> list[Likelihood]:
+        """Of each sample's supervised tokens."""
+        found = {}
+        for members in self._plan(samples, [0] * len(samples), decoding):
+            batch = self._batch([samples[i] for i in members], decoding)
+            hidden, depths = batch.prefill(decoding.depth_for(self.model.config), decoding.exit_threshold)
+            for index, rows, depth in zip(members, hidden.split(batch.lengths), depths, strict=True):
+                places = np.flatnonzero(samples[index].supervised)
+                targets = torch.as_tensor(samples[index].input_ids[places], device=self.device).long()
+                losses, right = self.model.vocabulary.score(rows[places - 1], targets)
+                found[index] = Likelihood(-losses.sum().item(), bool(right.all()), depth)
+        return [found[index] for index in range(len(samples))]
+
+    def trajectory(self, prompt: Sample, decoding: Decoding, last: int | None = None) -> Tensor:
+        """s_0 to s_depth, or the `last` few of them, as (states, tokens, width). It never exits early."""
+        self._refuse_fp8("convergence")
+        self._plan([prompt], [0], decoding)
+        states: deque[Tensor] = deque(maxlen=last)
+        self._batch([prompt], decoding).prefill(
+            decoding.depth_for(self.model.config),
+            watch=lambda state: states.append(state.to("cpu", torch.float32, copy=True)),
+        )
+        return torch.stack([*states])
+
+    def _batch(self, prompts: Sequence[Sample], decoding: Decoding, room: Sequence[int] = ()) -> Batch:
+        return Batch(
+            self.model,
+            prompts,
+            self.initial_states(decoding.seed),
+            decoding.depth_for(self.model.config),
+            room,
+        )
+
+    def _plan(self, prompts: Sequence[Sample], room: Sequence[int], decoding: Decoding) -> list[list[int]]:
+        if decoding.exit_threshold:
+            self._refuse_fp8("early exit")
+        if not prompts:
+            return []
+        lengths, dtype = [len(prompt.input_ids) for prompt in prompts], self.model.vocabulary.weight.dtype
+        if max(lengths) > self.backbone.context:
+            raise UserError(f"the prompt has {max(lengths)} tokens; the limit is {self.backbone.context}")
+        # Beside a prompt that grows, one that cannot is cached too.
+        depth, any_grows = decoding.depth_for(self.model.config), any(room)
+        needs = [
+            memory_needed(self.backbone, dtype, depth, length, max(more, any_grows))
+            for length, more in zip(lengths, room, strict=True)
+        ]
+        memory = self.memory or spare_memory(self.device)
+        most_tokens = CPU_PROMPT_TOKENS if self.device.type == "cpu" else GPU_PROMPT_TOKENS
+        return plan_batches(prompts, needs, memory, most_tokens, self.batch_size)
+
+    def _refuse_fp8(self, purpose: str) -> None:
+        layer = self.model.adapter_state
+        if isinstance(layer, ResidentLinear) and layer.products.is_fp8:
+            raise UserError(f"{purpose} cannot be measured in FP8, whose noise is as large; use bf16")

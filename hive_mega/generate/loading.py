@@ -1,0 +1,54 @@
+"""Puts a model on its device, with the training kernels."""
+
+from typing import Any, get_args
+
+import torch
+
+from hive_mega.config import ModelConfig, Precision
+from hive_mega.errors import UserError
+from hive_mega.kernels.compiling import compile_in_place
+from hive_mega.kernels.decode import StreamedProducts
+from hive_mega.kernels.resident import choose_products, make_resident, resident_layers, storage_dtype
+from hive_mega.model.hive import HiveModel
+from hive_mega.model.weights import Weights
+
+# A block runs for under a millisecond, so checks count, and on a CPU so does a fused multiply-add.
+COMPILER_OPTIONS: dict[str, Any] = {
+    "size_asserts": False,
+    "assert_indirect_indexing": False,
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
+
+
+def choose_device(name: torch.device | str | None = None) -> torch.device:
+    """The GPU if there is one."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if str(name) not in ("cpu", *gpus, *(["cuda"] if gpus else [])):
+        raise UserError(f"there is no device {name} here, only {', '.join(['cpu', *gpus])}")
+    return torch.device(name)
+
+
+def load_model(
+    config: ModelConfig,
+    weights: Weights,
+    precision: Precision | None = None,
+    device: torch.device | str | None = None,
+    compiled: bool = False,
+) -> HiveModel:
+    if precision not in (None, *get_args(Precision)):
+        raise UserError(f"precision={precision}: it must be one of {', '.join(get_args(Precision))}")
+    device = choose_device(device)
+    precision = precision or ("bf16" if device.type == "cuda" else "fp32")
+    products = choose_products(precision, device, compiled)
+    if compiled and device.type == "cpu" and not products.is_fp8:
+        products = StreamedProducts(products)
+    model = HiveModel.from_weights(config, weights, storage_dtype(precision), device)
+    make_resident(model.eval().requires_grad_(False), products)
+    for layer in resident_layers(model):
+        layer.prepare(backward=False)
+    if compiled:
+        for part in (*model.prelude, model.adapter_state, *model.core, *model.coda):
+            compile_in_place(part, COMPILER_OPTIONS)
+    return model

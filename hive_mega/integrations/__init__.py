@@ -1,0 +1,1 @@
+"""HIVE as other libraries see it."""

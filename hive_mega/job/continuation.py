@@ -1,0 +1,143 @@
+"""Going on from a run's past, in its own folder or in a branch: what stands, and what may change."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hive_mega.checkpoint.format import Checkpoint, list_checkpoints
+from hive_mega.checkpoint.pretrained import Pretrained
+from hive_mega.config import ORIGINS, STAGES, Config, Request, describe_differences, settings_of
+from hive_mega.errors import UserError
+from hive_mega.job.run_folder import RunFolder
+from hive_mega.job.run_record import RunRecord
+from hive_mega.job.starting_weights import fingerprints, open_init
+from hive_mega.planning.layout import possible_layouts
+
+# These decide what a step computes, so a run that changed one would be another run.
+IDENTITY = (
+    *("model.backbone.", "model.vision.", "depth."),
+    *("train.global_batch", "train.parts", "run.seed", "data.shuffle_window"),
+)
+# These change the weights that the remaining steps lead to.
+TUNING = (
+    *("train.lr", "train.vision_lr_factor", "train.warmup", "train.betas"),
+    *("train.weight_decay", "train.clip", "precision"),
+)
+BRANCH_ADVICE = "to go back to one of its checkpoints, add run.branch_from=CHECKPOINT"
+
+
+@dataclass(frozen=True)
+class Past:
+    run: RunFolder  # Whose steps they were.
+    record: RunRecord
+    standing: dict[str, Any]  # The settings that hold where the command is silent.
+    is_own: bool = True  # Or else it is a new branch's parent.
+
+    def config(self, request: Request, ranks: int) -> Config:
+        self._check_stage(request)
+        config = request.config(self.standing)
+        if not _layout_suits(config, ranks):  # It belonged to the earlier job's ranks.
+            left_out = {key: value for key, value in self.standing.items() if not key.startswith("parallel.")}
+            config = request.config(left_out)
+        settings, old = settings_of(config), self.record.settings
+        identity = {key: value for key, value in old.items() if key.startswith(IDENTITY)}
+        if differences := describe_differences(identity, settings):
+            raise self._another_run(differences)
+        for key in ORIGINS:
+            if settings[key] != old[key] or key in request.given:
+                self._check_origin(key, settings[key])
+        # The record keeps the names under which they were read.
+        return request.changed({key: old[key] for key in ORIGINS}).config(settings)
+
+    def reopen_init(self, request: Request) -> Pretrained | None:
+        """For a run that has no checkpoint yet, and so starts over."""
+        init = open_init(source := request.given.get("model.init") or self.record.settings["model.init"])
+        if init and self.record.start not in (None, init.fingerprint):
+            raise self._other_weights(source)
+        return init
+
+    def outgrown_init(self, request: Request) -> str | None:
+        """The given model.init, if it is a run that has gone on since this one started from it."""
+        found = fingerprints(source) if (source := request.given.get("model.init")) else []
+        return source if self.record.start in found and self.record.start != found[-1] else None
+
+    def check_data(self, fingerprint: str, source: str | None) -> None:
+        if fingerprint != self.record.data:
+            first = self.record.settings["data.train"]
+            raise self._another_run(f"data is what {first} held then, and {source} holds other data")
+
+    def check_finished_alike(self, request: Request, config: Config) -> None:
+        if source := self.outgrown_init(request):
+            raise self._other_weights(source)
+        tuning = {key: self.record.settings[key] for key in TUNING}
+        if differences := describe_differences(tuning, settings_of(config)):
+            raise UserError(
+                f"{self.run.path} has finished, and its {differences}. Raise train.steps to go on, or "
+                f"choose another run.dir; {BRANCH_ADVICE}"
+            )
+
+    def _check_stage(self, request: Request) -> None:
+        known = {"--recipe": self.record.recipe, "--stage": self.record.stage}
+        asked = {"--recipe": request.recipe, "--stage": request.stage}
+        if self.record.stage and (differences := describe_differences(known, asked)):
+            raise self._another_run(differences)
+        if not self.record.stage:  # Older records have none, but their settings may be another stage's.
+            stages = {stage: settings_of(replace(request, stage=stage).config()) for stage in STAGES}
+            for key, value in self.record.settings.items():
+                fitting = [stage for stage in STAGES if stages[stage][key] == value]
+                if fitting and request.stage not in fitting:
+                    raise UserError(
+                        f"{self.run.path} seems to hold stage {fitting[0]}, whose {key} is {value}; "
+                        f"if it is of stage {request.stage}, add {key}={value}"
+                    )
+
+    def _check_origin(self, key: str, source: str | None) -> None:
+        """Weights are known by their content, since folders are moved, and made anew under one name."""
+        first = self.record.settings[key]
+        if key == "model.init" and self.record.start and source and (found := fingerprints(source)):
+            if self.record.start not in found:
+                raise self._other_weights(source)
+        elif key == "run.branch_from" and source and not first:
+            raise UserError(f"a branch needs a run.dir of its own, and {self.run.path} holds a run")
+        elif not _same_place(source, first):
+            raise self._another_run(f"{key} is {first}, not {source}")
+
+    def _other_weights(self, source: str) -> UserError:
+        first = self.record.settings["model.init"]
+        return self._another_run(f"model.init was {first} as it was then, and {source} holds other weights")
+
+    def _another_run(self, difference: str) -> UserError:
+        if not self.is_own:
+            return UserError(f"a branch continues {self.run.path}, and its {difference}; leave that out")
+        return UserError(
+            f"{self.run.path} holds another run: its {difference}. Leave that out to continue it, or start "
+            f"anew in another run.dir" + (f"; {BRANCH_ADVICE}" if "model.init" in difference else "")
+        )
+
+
+def find_past(run: RunFolder, request: Request) -> Past | None:
+    if record := run.record():
+        return Past(run, record, record.settings | run.written_settings())
+    if not (source := request.given.get("run.branch_from")):
+        return None
+    parent = RunFolder(Path(source).absolute().parent.parent)
+    if Path(source).absolute() not in list_checkpoints(parent.path) or not (record := parent.record()):
+        examples = list_checkpoints(Path(source)) or list_checkpoints(parent.path)
+        raise UserError(
+            f"run.branch_from={source} is not a checkpoint in a run's folder"
+            + (f"; there are {', '.join(map(str, examples[-5:]))}" if examples else "")
+        )
+    record = record.after(Checkpoint(Path(source)).record.step, (*TUNING, "train.steps"))
+    settings = record.settings | {"run.branch_from": source}
+    return Past(parent, record.model_copy(update={"settings": settings}), settings, is_own=False)
+
+
+def _layout_suits(config: Config, ranks: int) -> bool:
+    parallel = config.parallel
+    layouts = possible_layouts(ranks, config.model.backbone, parallel.placement == "literal")
+    return any((each.tensor, each.stages) == (parallel.tensor, parallel.pipeline) for each in layouts)
+
+
+def _same_place(first: str | None, second: str | None) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second) if first and second else not (first or second)

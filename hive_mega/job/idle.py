@@ -1,0 +1,54 @@
+"""Parts that would never learn are refused, and settings that would do nothing are named."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hive_mega.config import Config
+from hive_mega.data.corpus import Corpus
+from hive_mega.errors import UserError
+from hive_mega.planning.depths import merger_shares
+
+NEVER = 1e-6  # A share of the samples.
+
+
+def check_all_parts_learn(config: Config, corpus: Corpus) -> None:
+    if not corpus.has_images and not config.train.trains_backbone:
+        raise UserError(
+            f"train.parts=connectors would train nothing, since {config.data.train} has no image; "
+            "use data with images, or train.parts=all"
+        )
+    depth, taps = config.depth, config.model.vision.taps
+    learning = [
+        tap for tap, share in zip(taps, merger_shares(depth, len(taps)), strict=True) if share > NEVER
+    ]
+    if len(learning) < len(taps):
+        cause = f"depth.fixed={depth.fixed}" if depth.fixed else f"depth.mean={depth.mean:g}"
+        kept = learning if min(merger_shares(depth, len(learning)), default=0) > NEVER else []
+        raise UserError(
+            f"with {cause} and depth.grad_window={depth.grad_window}, {len(taps) - len(learning)} of the "
+            f"{len(taps)} cue mergers would never get a gradient. Add 'model.vision.taps={kept}', or choose "
+            f"depths at which the first {len(taps)} iterations exist and lie within the window"
+        )
+
+
+def idle_settings(
+    given: dict[str, Any], config: Config, corpus: Corpus, valid: Corpus | None
+) -> Iterator[str]:
+    encoding, data = corpus.encoding, config.data
+    is_local = not (corpus.is_remote or (valid and valid.is_remote))
+    reasons = {
+        ("depth.mean", "depth.sigma", "depth.draw"): config.depth.fixed and "depth.fixed is set",
+        ("valid.every", "valid.depths", "valid.samples"): not valid and "there is no data.valid",
+        ("checkpoint.keep",): not config.checkpoint.saves and "checkpoint.every is 0",
+        ("data.cache_dir", "data.cache_gib", "data.retry_seconds"): is_local and "the data is local",
+        ("data.tokenizer",): "training takes the data's own",
+        ("data.max_tiles",): data.max_tiles != encoding.max_tiles
+        and f"the data was preprocessed with {encoding.max_tiles}",
+        ("data.max_tokens",): data.max_tokens > encoding.max_tokens
+        and f"the data was cut at {encoding.max_tokens}",
+    }
+    for keys, reason in reasons.items():
+        if reason and (idle := [key for key in keys if key in given]):
+            yield f"no effect, since {reason}: {', '.join(idle)}"
+    if not corpus.has_images:
+        yield f"{data.train} has no image, so the vision tower learns nothing"

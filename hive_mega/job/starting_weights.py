@@ -1,0 +1,87 @@
+"""What a new run starts from: `model.init`, `model.vision_init`, and fresh weights for the rest."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hive_mega.checkpoint.format import list_checkpoints
+from hive_mega.checkpoint.pretrained import Pretrained, open_pretrained
+from hive_mega.checkpoint.pretrained_encoder import encoder_settings, encoder_weights
+from hive_mega.config import (
+    REQUIRED,
+    Config,
+    ModelConfig,
+    Request,
+    describe_differences,
+    flatten,
+    settings_of,
+)
+from hive_mega.errors import UserError
+from hive_mega.model.fresh import fresh_weights
+from hive_mega.model.hive import HiveModel
+from hive_mega.model.weights import Weights, check_weights
+
+TAPS = "model.vision.taps"
+
+
+def open_init(source: str | None) -> Pretrained | None:
+    if source == REQUIRED:
+        raise UserError("this stage continues the one before: add model.init=ITS_RUN")
+    init = open_pretrained(source) if source else None
+    if init and init.caveat:
+        raise UserError(f"{init.caveat}; to start from it anyway, use model.init={init.folder}")
+    return init
+
+
+def fitted_config(request: Request, init: Pretrained | None, defaults: dict[str, Any]) -> Config:
+    """With the shape that the weights dictate. Of their cue mergers, the user may keep only some."""
+    dictated = init.shape_settings if init else {}
+    if init and init.config.vision:
+        if encoder := request.given.get("model.vision_init"):
+            raise UserError(
+                f"model.vision_init={encoder} would go unused, since model.init has an encoder. Leave it "
+                "out, or start from the language model alone, which `hive-mega export --backbone` writes"
+            )
+        dictated["model.vision_init"] = None
+    elif encoder := request.setting("model.vision_init"):
+        dictated |= flatten(encoder_settings(encoder), "model.vision.")
+    config = request.config(defaults | dictated)
+    if {*config.model.vision.taps} <= {*dictated.get(TAPS, ())}:
+        dictated.pop(TAPS, None)
+    if differences := describe_differences(dictated, settings_of(config)):
+        raise UserError(f"the weights to start from have another shape: their {differences}")
+    return config
+
+
+def initial_weights(
+    config: Config, model: ModelConfig, init: Pretrained | None, device: torch.device
+) -> Weights:
+    weights = dict(fresh_weights(model, config.depth.fixed or config.depth.mean, config.run.seed, device))
+    if config.model.vision_init and not (init and init.config.vision):
+        weights |= encoder_weights(config.model.vision_init, config.model.vision)
+    if init:
+        check_weights(init.weights, HiveModel.on_meta(init.config))
+        weights |= _with_taps(init, config.model.vision.taps)
+    return weights
+
+
+def fingerprints(source: str) -> list[str]:
+    """Of a local model, or of each checkpoint of a run, oldest first. Empty if it is gone."""
+    try:
+        folders = (list_checkpoints(Path(source)) or [Path(source)]) if Path(source).is_dir() else []
+        return [open_pretrained(folder).fingerprint for folder in folders]
+    except (UserError, OSError):
+        return []
+
+
+def _with_taps(init: Pretrained, taps: tuple[int, ...]) -> Weights:
+    if not init.config.vision or init.config.vision.taps == taps:
+        return init.weights
+    weights = {name: each for name, each in init.weights.items() if not name.startswith("vision.mergers.")}
+    for index, tap in enumerate(taps):
+        old, new = f"vision.mergers.{init.config.vision.taps.index(tap)}.", f"vision.mergers.{index}."
+        weights |= {
+            name.replace(old, new): each for name, each in init.weights.items() if name.startswith(old)
+        }
+    return weights

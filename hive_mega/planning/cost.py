@@ -1,0 +1,85 @@
+"""The arithmetic that the model needs, in FLOP without padding or recomputation."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from hive_mega.config import PATCHES_PER_TOKEN_SIDE, BackboneConfig, VisionConfig
+from hive_mega.planning.order import Lengths
+
+Count = TypeVar("Count", float, np.ndarray)
+
+
+class Slowness(NamedTuple):
+    """How long a FLOP of each kind takes, against one in a block's products going forward."""
+
+    backward: float = 1
+    attention: float = 1
+    vision: float = 1
+    head: float = 1
+
+
+EVEN = Slowness()
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """Each method gives a forward pass; `backward` and `encoder_backward` are multiples of it."""
+
+    backbone: BackboneConfig
+    vision: VisionConfig
+    grad_window: int
+    trains_backbone: bool
+    trains_encoder: bool
+    slowness: Slowness = EVEN  # Other than ones, it turns FLOP into a measure of time.
+
+    @property
+    def backward(self) -> float:
+        """Frozen weights pass gradients on, and need none of their own."""
+        return 2 * self.slowness.backward if self.trains_backbone else 1
+
+    @property
+    def encoder_backward(self) -> int:
+        return 2 if self.trains_encoder else 0
+
+    def block(self, tokens: Count, squared_lengths: Count) -> Count:
+        width = self.backbone.width
+        attention = 2 * width * squared_lengths * self.slowness.attention
+        return 2 * tokens * width * (4 * width + 3 * self.backbone.mlp_width) + attention
+
+    def adapter_half(self, tokens: Count) -> Count:
+        return 2 * tokens * self.backbone.width**2
+
+    def head(self, supervised: Count) -> Count:
+        return 2 * supervised * self.backbone.width * self.backbone.vocab_rows * self.slowness.head
+
+    @cached_property
+    def encoder_per_tile(self) -> float:
+        width, patches = self.vision.width, (self.vision.tile_size // self.vision.patch_size) ** 2
+        embedding = 2 * patches * 3 * self.vision.patch_size**2 * width
+        block = 24 * patches * width**2 + 4 * patches**2 * width
+        return (embedding + self.vision.blocks * block) * self.slowness.vision
+
+    @cached_property
+    def merger_per_tile(self) -> float:
+        joined = PATCHES_PER_TOKEN_SIDE**2 * self.vision.width
+        return (
+            2 * self.vision.tokens_per_tile * joined * (joined + self.backbone.width) * self.slowness.vision
+        )
+
+    def training(self, lengths: Lengths, depths: np.ndarray) -> np.ndarray:
+        """Each sample's forward and backward pass."""
+        tokens, supervised, tiles = (np.asarray(column, dtype=np.float64) for column in lengths)
+        backbone, taps = self.backbone, len(self.vision.taps)
+        backward = self.backward * ((tiles > 0) | self.trains_backbone)
+        block = self.block(tokens, tokens**2)
+        iteration = backbone.core_blocks * block + 2 * self.adapter_half(tokens)
+        loop = iteration * (depths + backward * np.minimum(depths, self.grad_window))
+        around_loop = (backbone.prelude_blocks + backbone.coda_blocks) * block + self.head(supervised)
+        cues = np.minimum(depths, taps)
+        trained_cues = np.maximum(cues - np.maximum(depths - self.grad_window, 0), 0)
+        mergers = self.merger_per_tile * (1 + cues + 2 * (1 + trained_cues))
+        per_tile = self.encoder_per_tile * (1 + self.encoder_backward) + mergers
+        return loop + around_loop * (1 + backward) + tiles * per_tile

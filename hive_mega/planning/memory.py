@@ -1,0 +1,130 @@
+"""What a rank's device holds: its weights for good, and activations from a forward pass to its backward."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from hive_mega.config import PATCHES_PER_TOKEN_SIDE, Config
+from hive_mega.planning.layout import Layout
+from hive_mega.planning.placement import Placement
+
+LOGIT_BYTES = 2**30  # A chunk of them, with its gradient.
+OUTSIDE_BYTES = 3 * 2**30  # What torch does not count: the CUDA context and NCCL's buffers.
+OPEN_SENDS = 16  # At most. Each keeps its tensor alive until it is waited for.
+USABLE_SHARE = 0.96  # Of a device, for a plan that fills it. The rest is for error and fragments.
+
+
+@dataclass(frozen=True)
+class Activations:
+    """In bytes. The widths are those that torch saves, as seen on the null GPU."""
+
+    config: Config
+    layout: Layout
+
+    @property
+    def state(self) -> int:
+        """One token's."""
+        return self.config.element_bytes * self.config.model.backbone.width
+
+    @property
+    def per_round_token(self) -> float:
+        """The state that enters the adapter, and in FP8 its cast."""
+        return self.state * (1.5 if self.config.precision == "fp8" else 1)
+
+    @cached_property
+    def per_block_token(self) -> float:
+        config, backbone = self.config, self.config.model.backbone
+        if config.train.recompute == "full":
+            return self.state
+        # Of each product's input: none under frozen weights, and half as many bytes in FP8.
+        kept_input = config.train.trains_backbone * (0.5 if config.precision == "fp8" else 1)
+        whole = (3 if config.compile else 4) + kept_input
+        split = 4 + kept_input * (config.precision == "fp8")
+        attention = backbone.width * (whole + split / self.layout.tensor)
+        mlp = (
+            backbone.width * kept_input
+            + backbone.mlp_width * (2 + kept_input + (not config.compile)) / self.layout.tensor
+        )
+        return config.element_bytes * (attention + mlp * (config.train.recompute == "none"))
+
+    @cached_property
+    def deferred_share(self) -> float:
+        """Of that, what FP8's weight gradients keep until the micro-batch's last backward pass."""
+        config, backbone = self.config, self.config.model.backbone
+        terms = 4 * backbone.width + (4 * backbone.width + 3 * backbone.mlp_width) / self.layout.tensor
+        defers = config.defers_fp8_gradients(on_gpu=True) and config.train.trains_backbone
+        return defers * terms / self.per_block_token
+
+    @cached_property
+    def passing_per_token(self) -> float:
+        """Tensors on their way, and one block's temporaries. Uncompiled, FP8's casts make fp32 copies."""
+        config, backbone = self.config, self.config.model.backbone
+        copies = 8 if config.compile else 18 if config.precision == "fp8" else 12
+        block = config.element_bytes * copies * (backbone.width + backbone.mlp_width / self.layout.tensor)
+        return block + OPEN_SENDS * self.state * (self.layout.stages > 1)
+
+    @cached_property
+    def per_tile(self) -> float:
+        config, vision = self.config, self.config.model.vision
+        per_block = {"none": 16 if config.compile else 18, "selective": 10, "full": 1}[config.train.recompute]
+        widths = vision.blocks * per_block * config.train.trains_encoder + 8
+        return config.element_bytes * (vision.tile_size // vision.patch_size) ** 2 * vision.width * widths
+
+    @cached_property
+    def per_token(self) -> float:
+        """In the whole model."""
+        backbone, depth = self.config.model.backbone, self.config.depth
+        rounds = min(depth.grad_window, depth.fixed or depth.grad_window)
+        blocks = backbone.prelude_blocks + backbone.core_blocks * rounds + backbone.coda_blocks
+        return self.per_block_token * blocks + self.per_round_token * rounds
+
+
+@dataclass(frozen=True)
+class StageWeights:
+    """Counts of a rank's elements. Norms, biases and position embeddings are too few to matter."""
+
+    config: Config
+    layout: Layout
+    placement: Placement
+    stage: int
+
+    @cached_property
+    def matrices(self) -> float:
+        """Of the blocks and the adapter, which FP8 keeps two copies of."""
+        backbone, placement = self.config.model.backbone, self.placement
+        spans = [*placement.core, *placement.coda, (placement.prelude, range(backbone.prelude_blocks))]
+        blocks = sum(len(blocks) for stage, blocks in spans if stage == self.stage)
+        block = backbone.width * (4 * backbone.width + 3 * backbone.mlp_width) / self.layout.tensor
+        return blocks * block + 2 * backbone.width**2 * (self.stage == placement.core[0].stage)
+
+    @cached_property
+    def elements(self) -> float:
+        return sum(self._by_part.values())
+
+    @cached_property
+    def trained(self) -> float:
+        return sum(count for name, count in self._by_part.items() if self.config.train.trains(name))
+
+    @cached_property
+    def device_bytes(self) -> float:
+        config, replicas = self.config, self.layout.replicas
+        whole = config.element_bytes * self.elements + 2 * config.uses_fp8 * self.matrices + 4 * self.trained
+        partitions = config.element_bytes * (replicas > 1) + 16 * (not config.train.offload)
+        # The embedding's and the head's gradient, before they reach the total.
+        passing = 2 * config.element_bytes * self._by_part["vocabulary."] * config.train.trains_backbone
+        return whole + partitions * self.trained / replicas + passing + LOGIT_BYTES
+
+    def room(self, memory_bytes: float) -> float:
+        """For activations."""
+        return USABLE_SHARE * memory_bytes - OUTSIDE_BYTES - self.device_bytes
+
+    @cached_property
+    def _by_part(self) -> dict[str, float]:
+        backbone, vision = self.config.model.backbone, self.config.model.vision
+        sees, joined = self.stage == self.placement.vision, PATCHES_PER_TOKEN_SIDE**2 * vision.width
+        embeds = self.stage in self.placement.stages_of("vocabulary.weight")
+        return {
+            "vision.encoder.": sees * vision.blocks * 12 * vision.width**2,
+            "vision.mergers.": sees * (1 + len(vision.taps)) * joined * (joined + backbone.width),
+            "vocabulary.": embeds * backbone.vocab_rows * backbone.width / self.layout.tensor,
+            "core.": self.matrices,
+        }

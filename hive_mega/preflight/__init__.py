@@ -1,0 +1,1 @@
+"""Tries a job's nodes, network, storage and weights before it starts."""

@@ -1,0 +1,159 @@
+import os
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from hive_mega.config import BackboneConfig
+from hive_mega.errors import UserError
+from hive_mega.kernels.attention import packed_attention
+from hive_mega.kernels.fp8 import Fp8Products, quantize_rows
+from hive_mega.kernels.linear import ResidentLinear
+from hive_mega.kernels.main_grad import Term, attach_main_grad
+from hive_mega.kernels.resident import choose_products
+from hive_mega.planning.layout import check_fp8_shapes
+from hive_mega.train.fp8_check import check_fp8_kernels
+
+pytestmark = pytest.mark.gpu
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+quick = settings(max_examples=15, deadline=None, derandomize=True)
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-3))
+
+
+def products_or_skip(precision):
+    try:
+        return choose_products(precision, DEVICE, compiled=False, defers=True)
+    except UserError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+@quick
+@given(lengths=st.lists(st.integers(2, 300), min_size=1, max_size=4))
+@example(lengths=[9, 140, 140, 140, 9, 9])
+def test_packed_attention_equals_each_sequence_alone(dtype, tolerance, lengths):
+    torch.manual_seed(0)
+    *qkv, upstream = torch.randn(4, sum(lengths), 3, 16, device=DEVICE).to(dtype)
+    bounds = torch.tensor([0, *lengths]).cumsum(0)
+    ours, exact = [x.clone().requires_grad_() for x in qkv], [x.double().requires_grad_() for x in qkv]
+    output = packed_attention(*ours, bounds.to(DEVICE, torch.int32), 300)
+    alone = [
+        F.scaled_dot_product_attention(*(x[start:end].transpose(0, 1) for x in exact), is_causal=True)
+        for start, end in pairwise(bounds)
+    ]
+    expected = torch.cat(alone, dim=1).transpose(0, 1)
+    output.backward(upstream)
+    expected.backward(upstream.double())
+    assert relative_error(output.detach(), expected.detach()) < tolerance
+    assert max(relative_error(a.grad, b.grad) for a, b in zip(ours, exact, strict=True)) < tolerance
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 1025])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 5e-3), ("fp8", 0.05), ("fp8_te", 0.05)]
+)
+def test_a_resident_layer_used_many_times_equals_a_plain_one(precision, tolerance, tokens):
+    torch.manual_seed(0)
+    dtype = torch.float32 if precision == "fp32" else torch.bfloat16
+    weight = torch.nn.Parameter(torch.randn(48, 32, device=DEVICE).to(dtype))
+    gradient, layer = attach_main_grad(weight), ResidentLinear(weight, products_or_skip(precision))
+    xs, upstreams = (torch.randn(40, tokens, width, device=DEVICE).to(dtype) for width in (32, 48))
+    layer.prepare(backward=True)
+    gradient.total.fill_(torch.nan)  # What the step before left must not count.
+    outputs = torch.stack([layer(x) for x in xs.requires_grad_()])
+    outputs[:25].backward(upstreams[:25], retain_graph=True)
+    gradient.settle()
+    outputs[25:].backward(upstreams[25:])
+    x, w, upstream = xs.detach().double(), weight.detach().double(), upstreams.double()
+    assert relative_error(outputs.detach(), x @ w.T) < tolerance
+    assert relative_error(xs.grad, upstream @ w) < tolerance
+    assert relative_error(gradient.finish(), torch.einsum("nto,nti->oi", upstream, x)) < tolerance
+
+
+@quick
+@given(exponents=st.lists(st.integers(-60, 60), min_size=1, max_size=8))
+def test_fp8_rounds_each_row_to_its_own_scale(exponents):
+    torch.manual_seed(0)
+    x = torch.randn(len(exponents), 64) * 2.0 ** torch.tensor(exponents)[:, None]
+    values, scale = quantize_rows(torch.cat([x, torch.zeros(1, 64)]).to(DEVICE))
+    restored = (values.float() * scale).cpu()
+    assert ((restored[:-1] - x).abs() <= x.abs() / 16 + x.abs().amax(1, keepdim=True) * 1e-5).all()
+    assert restored[-1].eq(0).all()
+
+
+def test_in_fp8_a_token_does_not_depend_on_its_neighbours():
+    torch.manual_seed(0)
+    products, x = products_or_skip("fp8"), torch.randn(5, 64, device=DEVICE).bfloat16()
+    operand = products.prepare(torch.randn(32, 64, device=DEVICE).bfloat16())
+    alone, beside_giants = (
+        products.multiply(products.cast(tokens), operand, forward=True)
+        for tokens in (x, torch.cat([x, 1e6 * x]))
+    )
+    assert beside_giants[:5].equal(alone)
+
+
+def convert_like_torch(values, source, target, _rounding):
+    """Triton's interpreter rounds to FP8 wrongly: ties go up, and a carry into the exponent is lost."""
+    types = {"fp8e4nv": torch.float8_e4m3fn, "bf16": torch.bfloat16, "fp32": torch.float32}
+    converted = torch.from_numpy(values.copy()).view(types[source.name]).to(types[target.name])
+    return converted.view(getattr(torch, f"uint{target.primitive_bitwidth}")).numpy()
+
+
+def check_triton_kernels():
+    from triton.runtime import interpreter
+
+    from hive_mega.kernels.fp8_triton import TritonFp8Products
+
+    interpreter._convert_float = convert_like_torch
+    torch.manual_seed(0)
+    written, plain = (kind(compiled=False, defers=True) for kind in (TritonFp8Products, Fp8Products))
+
+    def spread(rows, columns):
+        return (torch.randn(rows, columns) * 2.0 ** torch.randint(-4, 4, (rows, 1))).to(
+            DEVICE, torch.bfloat16
+        )
+
+    matrix = spread(144, 208)
+    for ours, expected in zip(written.prepare(matrix.T), plain.prepare(matrix.T), strict=True):
+        assert ours.float().equal(expected.float())
+    terms = [Term(*(plain.cast(spread(tokens, width)) for width in (144, 208))) for tokens in (1, 64, 603)]
+    totals = [torch.full((144, 208), torch.nan, device=DEVICE) for _ in range(2)]
+    for overwrite in (True, False):
+        for products, total in zip((written, plain), totals, strict=True):
+            products.accumulate(total, terms[overwrite:], overwrite)
+        assert relative_error(*totals) < 1e-3  # Padded otherwise, a sum may round otherwise.
+
+
+def test_the_triton_kernels_equal_the_torch_code():
+    """Without a GPU they run in Triton's interpreter."""
+    pytest.importorskip("triton")
+    code = f"from {__name__} import check_triton_kernels; check_triton_kernels()"
+    variables = os.environ | {"TRITON_INTERPRET": str(int(DEVICE.type == "cpu"))}
+    subprocess.run([sys.executable, "-c", code], env=variables, cwd=Path(__file__).parents[2], check=True)
+
+
+def test_the_start_up_check_passes_sound_fp8_and_stops_a_faulty_kernel():
+    class LosesHalfTheGradient(Fp8Products):
+        def by_channels(self, pieces):
+            return super().by_channels([(values[::2], scale[::2]) for values, scale in pieces])
+
+    backbone = BackboneConfig(width=96, heads=3, mlp_width=128)
+    check_fp8_kernels(backbone, products_or_skip("fp8"), DEVICE, compiled=False)
+    with pytest.raises(UserError, match=r"gradient of attn\.Wqkv\.weight is off by"):
+        check_fp8_kernels(backbone, LosesHalfTheGradient(compiled=False, defers=True), DEVICE, compiled=False)
+
+
+def test_shapes_that_do_not_suit_fp8_are_refused():
+    backbone = BackboneConfig(width=48, heads=6, mlp_width=128)
+    check_fp8_shapes(backbone, tensor=3)
+    with pytest.raises(UserError, match="3 heads is 24"):
+        check_fp8_shapes(backbone, tensor=2)
