@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tabulate import tabulate
 
 from hive_mega.commands.parsing import Parser
 from hive_mega.config import flatten
@@ -133,15 +134,12 @@ def describe_machine(on_gpu: bool) -> dict[str, Any]:
 
 
 def print_table(outcomes: list[Outcome]) -> None:
-    rows = [["", "result", "seconds", *COLUMNS]]
+    rows = []
     for each in outcomes:
-        values = map(flatten(each.figures).get, COLUMNS.values())
-        cells = ["-" if value is None else f"{value:,.2f}" for value in values]
-        rows.append([each.name, "FAILED" if each.faults else "ok", f"{each.seconds:.0f}", *cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print()
-    for name, *cells in rows:
-        print(name.ljust(widths[0]), *map(str.rjust, cells, (width + 1 for width in widths[1:])))
+        figures = map(flatten(each.figures).get, COLUMNS.values())
+        rows.append([each.name, "FAILED" if each.faults else "ok", round(each.seconds), *figures])
+    headers = ["", "result", "seconds", *COLUMNS]
+    print(f"\n{tabulate(rows, headers, 'plain', floatfmt=',.2f', numalign='right', missingval='-')}")
     for each in outcomes:
         for fault in each.faults:
             print(f"{each.name}: {fault}")

@@ -4,6 +4,8 @@ import json
 import sys
 from importlib import import_module
 
+from tabulate import tabulate
+
 from hive_mega.cluster.launcher import prefer_expandable_segments
 from hive_mega.commands.parsing import Parser
 from hive_mega.config import flatten
@@ -43,8 +45,11 @@ def main() -> None:
         figures = benchmark.run(arguments)
     except UserError as error:
         sys.exit(f"error: {error}")
-    for key, value in flatten(figures).items():
-        print(f"{key:<44} {f'{value:,.3f}' if isinstance(value, float) else value}")
+    rows = [
+        (key, f"{value:,.3f}" if isinstance(value, float) else str(value))
+        for key, value in flatten(figures).items()
+    ]
+    print(tabulate(rows, tablefmt="plain", disable_numparse=True))
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=2) + "\n", encoding="utf-8")
 

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from tabulate import tabulate
+
 from hive_mega.config import fields
 
 INTRODUCTION = """\
@@ -21,14 +23,14 @@ pretrained weights or [the run that is resumed](cluster.md#resuming), then each 
 | A setting that the others leave without effect | Named at the start, and by `--dry-run` |
 | Past a depth of 4,096, 1,024 tiles, 256 blocks in a part or a batch of 262,144 | Refused |
 
-| Key | Default | Meaning |
-| --- | --- | --- |
 """
 
 
 def render() -> str:
-    rows = (f"| `{key}` | `{json.dumps(field.default)}` | {field.description} |\n" for key, field in fields())
-    return INTRODUCTION + "".join(rows)
+    rows = [(f"`{key}`", f"`{json.dumps(field.default)}`", field.description) for key, field in fields()]
+    # Unpadded, so that a change to one setting changes no other's line.
+    table = tabulate(rows, ["Key", "Default", "Meaning"], "github", disable_numparse=True, stralign=None)
+    return f"{INTRODUCTION}{table}\n"
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from statistics import fmean
 
+from tabulate import tabulate
+
 from experiment import Experiment, Run
 from figures import draw_figures
 from outcomes import ALL, Outcome, read_outcomes
@@ -18,10 +20,11 @@ def write_report(experiment: Experiment, runs: list[Run]) -> str:
         return lambda variant, seed: seed.accuracy[group][depth or experiment.trained_depth(variant)]
 
     def table(title: str, measures: Mapping[str, Measure]) -> str:
-        rows = [[title, *outcomes], ["---"] * (1 + len(outcomes))]
-        for name, measure in measures.items():
-            rows.append([name, *(_spread(measure(v, seed) for seed in outcomes[v]) for v in outcomes)])
-        return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        rows = [
+            [name, *(_spread(measure(variant, seed) for seed in outcomes[variant]) for variant in outcomes)]
+            for name, measure in measures.items()
+        ]
+        return tabulate(rows, [title, *outcomes], "github", disable_numparse=True) + "\n"
 
     seeds = outcomes["HIVE"]
     as_trained = {group.replace("|", r"\|"): at(group) for group in seeds[0].accuracy}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
 from tqdm import tqdm
 
 from hive_mega.commands.recipe import add_recipe_arguments, read_request
@@ -18,6 +19,7 @@ from hive_mega.planning.layout import Layout
 log = logging.getLogger(__name__)
 
 MAX_DEVICES = 2**16
+COLUMNS = ("layout", "memory", "busy", "tokens/s", "to finish", "")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,13 +70,18 @@ def run(arguments: argparse.Namespace) -> None:
 
     rates = f"at {arguments.tflops:,.0f} TFLOP/s each" if arguments.tflops else "at an H100's estimated rates"
     print(f"Predictions, not measurements: {devices} GPUs {rates}\n")
-    print(f"{'layout':<20} {'memory':>9} {'busy':>5} {'tokens/s':>11} {'to finish':>10}")
-    for each in candidates:
-        prediction, finish = each.prediction, tqdm.format_interval(each.seconds_to_finish)
-        print(
-            f"{prediction.layout!s:<20} {prediction.memory_bytes / 1e9:6.1f} GB {prediction.busy_share:5.0%} "
-            f"{each.tokens_per_s:11,.0f} {finish:>10}{'' if each.fits else '  does not fit'}"
+    rows = [
+        (
+            str(each.prediction.layout),
+            f"{each.prediction.memory_bytes / 1e9:.1f} GB",
+            f"{each.prediction.busy_share:.0%}",
+            f"{each.tokens_per_s:,.0f}",
+            tqdm.format_interval(each.seconds_to_finish),
+            "" if each.fits else "does not fit",
         )
+        for each in candidates
+    ]
+    print(tabulate(rows, COLUMNS, "plain", disable_numparse=True, stralign="right", colalign=["left"]))
     if not candidates[0].fits:
         raise UserError("no layout fits; try train.recompute=selective, train.offload=true or more GPUs")
     best = candidates[0].prediction

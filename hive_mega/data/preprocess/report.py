@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from tabulate import tabulate
 
 from hive_mega.data.encoding.faults import LIKELY_CAUSES
 from hive_mega.data.preprocess.pieces import CUT, LOSSY, Note, Piece
@@ -92,7 +93,7 @@ def summarize(report: dict[str, Any]) -> str:
         ("supervised", _listed(report["supervised"])),
         ("tiles", ", ".join(f"{count:,} samples with {tiles}" for tiles, count in report["tiles"].items())),
     ]
-    return "\n".join(f"{name:<11} {line}" for name, line in lines)
+    return tabulate(lines, tablefmt="plain", disable_numparse=True)
 
 
 def describe_passed_over(files: Sequence[tuple[str, str]]) -> list[str]:
