@@ -1,10 +1,9 @@
 """File operations that stay correct when a process is killed or has company."""
 
-import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock
 
 
 def sync(path: Path) -> None:
@@ -24,13 +23,6 @@ def write_atomically(path: Path, content: str, *, durable: bool = False) -> None
     draft.replace(path)
 
 
-@contextmanager
-def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """Exclude other processes and threads. The kernel frees the lock if its holder dies."""
-    with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        try:
-            yield
-        finally:
-            # Closing is not enough while a forked child has the file open too.
-            fcntl.flock(file, fcntl.LOCK_UN)
+def locked(path: Path, *, wait: bool = True) -> FileLock:
+    """Exclude other processes and threads. Only by the kernel's lock, which a dead holder gives up."""
+    return FileLock(path, blocking=wait, poll_interval=0.005, fallback_to_soft=False)

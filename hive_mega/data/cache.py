@@ -37,7 +37,6 @@ class NodeCache:
         if not _mark_used(path):
             # 256 lanes, each with a lock and a folder, bound what a kill can leave behind.
             lane = self._folder / "hive-downloads" / file.digest[:2]
-            lane.parent.mkdir(parents=True, exist_ok=True)
             with locked(lane.with_suffix(".lock")):
                 if not _mark_used(path):
                     shutil.rmtree(lane, ignore_errors=True)

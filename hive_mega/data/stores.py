@@ -2,11 +2,11 @@
 
 import logging
 import tempfile
-import time
 from collections.abc import Callable
-from itertools import count
 from pathlib import Path
 from typing import TypeVar
+
+import tenacity
 
 from hive_mega.config import DataConfig
 from hive_mega.data.cache import NodeCache
@@ -90,24 +90,29 @@ class RemoteStore:
     def _download(self, name: str, path: Path, patience: float) -> None:
         from streaming.base.storage.download import CloudDownloader
 
-        url, deadline = f"{self._url}/{name}", time.monotonic() + patience
-        for attempt in count():
-            try:
-                return CloudDownloader.direct_download(url, str(path))
-            except Exception as error:  # Each store's client has its own types.
-                pause = min(0.5 * 2**attempt, LONGEST_PAUSE_SECONDS)
-                if _is_permanent(error) or time.monotonic() + pause > deadline:
-                    raise UserError(f"cannot download {url}: {error}") from None
-                log.warning("cannot download %s (%s); trying again in %g s", url, error, pause)
-                path.unlink(missing_ok=True)
-                time.sleep(pause)
+        def before_pause(state: tenacity.RetryCallState) -> None:
+            error = state.outcome and state.outcome.exception()
+            log.warning("cannot download %s (%s); trying again in %g s", url, error, state.upcoming_sleep)
+            path.unlink(missing_ok=True)
+
+        url = f"{self._url}/{name}"
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            wait=tenacity.wait_exponential(0.5, max=LONGEST_PAUSE_SECONDS),
+            stop=tenacity.stop_before_delay(patience),
+            before_sleep=before_pause,
+            reraise=True,
+        )
+        try:
+            retrying(CloudDownloader.direct_download, url, str(path))
+        except Exception as error:  # Each store's client has its own types.
+            raise UserError(f"cannot download {url}: {error}") from None
 
 
-def _is_permanent(error: Exception) -> bool:
+def _may_pass(error: BaseException) -> bool:
     from botocore.exceptions import ClientError, NoCredentialsError, ParamValidationError
 
     if isinstance(error, ClientError):
-        return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") in (401, 403, 404)
-    return isinstance(
-        error, FileNotFoundError | ValueError | ImportError | NoCredentialsError | ParamValidationError
-    )
+        return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") not in (401, 403, 404)
+    permanent = FileNotFoundError | ValueError | ImportError | NoCredentialsError | ParamValidationError
+    return isinstance(error, Exception) and not isinstance(error, permanent)

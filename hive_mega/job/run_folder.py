@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from hive_mega.checkpoint.format import DIVERGED, FINISHED, METRICS, finished_steps, list_checkpoints, step_of
 from hive_mega.config import Config, checked_settings, config_from, read_settings_file, settings_of
 from hive_mega.errors import UserError
@@ -65,9 +67,8 @@ class RunFolder:
         """The system releases the claim however the process ends."""
         with ExitStack() as claim:
             try:
-                self.path.mkdir(parents=True, exist_ok=True)
                 claim.enter_context(locked(self.path / "lock", wait=False))
-            except BlockingIOError:
+            except filelock.Timeout:
                 raise UserError(f"another job is writing to {self.path}") from None
             except OSError as error:
                 raise UserError(f"cannot use {self.path} as run.dir: {error.strerror}") from None

@@ -16,6 +16,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import filelock
 from tqdm import tqdm
 
 from hive_mega.data.encoding.chat import HEADER_NAMES
@@ -175,7 +176,7 @@ class Preprocessing:
             self.pieces.mkdir(parents=True, exist_ok=True)
             with locked(self.work / f"{name}.lock", wait=False):
                 yield
-        except BlockingIOError:
+        except filelock.Timeout:
             raise UserError(f"another process is already making {self.output}") from None
         except OSError as error:
             raise UserError(f"cannot write {self.output}: {error}") from None
