@@ -2,9 +2,7 @@
 
 import math
 
-import torch
-
-from hive_mega.parallel.sharded_model import ShardedModel
+from hive_mega.parallel.sharded_model import NORM_CHUNK, ShardedModel
 from hive_mega.planning.depths import draw_depths
 from hive_mega.train.feed import Feed
 from hive_mega.train.step import Trainer
@@ -30,6 +28,6 @@ def find_divergence(trainer: Trainer, feed: Feed, step: int, first_loss: float) 
 
 def _root_mean_square(sharded: ShardedModel) -> float:
     pieces = [sharded.piece(name, "weights") for name in sharded.shards if name in sharded.trained]
-    squares = torch.stack([piece.dot(piece) for piece in pieces]).sum().item() if pieces else 0
+    squares = sum(chunk.dot(chunk).item() for piece in pieces for chunk in piece.split(NORM_CHUNK))
     shares = sharded.topology.collect((squares, sum(map(len, pieces))))
     return math.sqrt(sum(total for total, _ in shares) / sum(count for _, count in shares))
