@@ -72,11 +72,8 @@ def to_columns(sample: StoredSample) -> dict[str, bytes]:
 
 def from_columns(columns: Mapping[str, bytes]) -> StoredSample:
     ids = np.frombuffer(columns["input_ids"], "<i4").astype(np.int32)
-    return StoredSample(
-        Tokens(ids, np.frombuffer(columns["supervised"], bool).copy()),
-        _images(columns),
-        [Grid(across, down) for across, down, _ in grids_of(columns)],
-    )
+    tokens = Tokens(ids, np.frombuffer(columns["supervised"], bool).copy())
+    return StoredSample(tokens, _images(columns), [Grid(*grid) for *grid, _ in grids_of(columns)])
 
 
 def grids_of(columns: Mapping[str, bytes]) -> list[tuple[int, int, int]]:
@@ -90,12 +87,10 @@ def sharing_images(rows: Iterable[dict[str, bytes]]) -> Iterator[dict[str, bytes
     for row, columns in enumerate(rows):
         pointers = {}
         for number, image in enumerate(_images(columns)):
-            own = POINTER.pack(row, number)
-            if (
-                len(image) > SHARED_BYTES
-                and (holder := holders.setdefault(xxhash.xxh128_digest(image), own)) != own
-            ):
-                pointers[number] = (holder, 0)
+            if len(image) > SHARED_BYTES:
+                own = POINTER.pack(row, number)
+                if (holder := holders.setdefault(xxhash.xxh128_digest(image), own)) != own:
+                    pointers[number] = (holder, 0)
         yield _replaced(columns, pointers)
 
 

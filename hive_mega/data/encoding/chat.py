@@ -69,10 +69,8 @@ class ChatTemplate:
             last = min(start + max(limit - 1, 1), len(ids))
             ends = range(last, max(start, last - CHARACTER_TOKENS), -1)
             end = next((end for end in ends if end == len(ids) or self._ends_a_character(ids, end)), last)
-            yield Tokens(
-                np.array([self._special.begin_text, *ids[start:end]], np.int32),
-                np.arange(end - start + 1) > 0,
-            )
+            part = np.array([self._special.begin_text, *ids[start:end]], np.int32)
+            yield Tokens(part, np.arange(len(part)) > 0)
             start = end
 
     def _ends_a_character(self, ids: list[int], end: int) -> bool:

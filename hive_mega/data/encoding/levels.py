@@ -49,12 +49,8 @@ def deep_grey(image: Image.Image) -> Image.Image:
     levels, tags = np.asarray(image), getattr(image, "tag_v2", None)
     if tags is not None and image.mode == "I" and tags.get(SAMPLEFORMAT, (1,))[0] == 1:
         levels = levels.view(np.uint32)
-    # A PGM file does say its range, and Pillow has stretched it to 16 bits.
-    grey = (
-        (levels >> 8).astype(np.uint8)
-        if image.format == "PPM" and image.mode != "F"
-        else as_eight_bits(levels)
-    )
+    is_pgm = image.format == "PPM" and image.mode != "F"  # It does say its range, which Pillow makes 16 bits.
+    grey = (levels >> 8).astype(np.uint8) if is_pgm else as_eight_bits(levels)
     if tags is not None and tags.get(PHOTOMETRIC_INTERPRETATION) == 0:
         grey = 255 - grey
     if "transparency" in image.info:

@@ -11,7 +11,7 @@ from hive_mega.config import ModelConfig
 from hive_mega.data.encoding.faults import MAX_RECORD_BYTES
 from hive_mega.data.encoding.images import as_seen
 from hive_mega.data.encoding.records import USER
-from hive_mega.data.encoding.sample import Encoding, Sample, encode_prompt
+from hive_mega.data.encoding.sample import Encoding, Sample, stored_prompt
 from hive_mega.data.encoding.tokenizer import Tokenizer
 from hive_mega.errors import UserError
 
@@ -35,7 +35,7 @@ def encode_conversation(
     check_sight(images, encoding)
     turns = [(USER, conversation)] if isinstance(conversation, str) else conversation
     files = [_as_file(image) if isinstance(image, Image.Image) else image for image in images]
-    return encode_prompt(turns, files, tokenizer, encoding)
+    return stored_prompt(turns, files, tokenizer, encoding).with_tiles(encoding.tile_size)
 
 
 def _as_file(image: Image.Image) -> bytes:

@@ -84,9 +84,8 @@ def encode_record(
             name = source if isinstance(source, Path) else f"image {len(images)}"
             raise BadRecord(fault.reason, f"{name}: {fault.detail}") from None
     image_tokens = [grid.tiles * encoding.tokens_per_tile for grid in grids]
-    return StoredSample(
-        template.encode(record.messages, image_tokens, prompt=prompt, muted=record.muted), images, grids
-    )
+    tokens = template.encode(record.messages, image_tokens, prompt=prompt, muted=record.muted)
+    return StoredSample(tokens, images, grids)
 
 
 def stored_prompt(
@@ -109,12 +108,3 @@ def stored_prompt(
     if len(stored.tokens.ids) > encoding.max_tokens:
         raise UserError(f"the prompt has {len(stored.tokens.ids)} tokens; the limit is {encoding.max_tokens}")
     return stored
-
-
-def encode_prompt(
-    messages: Sequence[tuple[str, str]],
-    images: Sequence[str | Path | bytes],
-    tokenizer: Tokenizer,
-    encoding: Encoding,
-) -> Sample:
-    return stored_prompt(messages, images, tokenizer, encoding).with_tiles(encoding.tile_size)

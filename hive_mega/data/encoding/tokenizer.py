@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import sentencepiece
 import tokenizers
+from more_itertools import flatten, intersperse
 
 from hive_mega.errors import UserError
 from hive_mega.paths import expanded
@@ -53,11 +54,7 @@ class Tokenizer(ABC):
         if size == HUGINN_VOCAB_SIZE and self.special[:5] == HUGINN_IDS[:5]:
             self.special = HUGINN_IDS
         self.vocab_size = max(size, max(self.special) + 1)
-        self.stop_ids: tuple[int, ...] = (
-            self.special.begin_text,
-            self.special.end_text,
-            self.special.end_turn,
-        )
+        self.stop_ids: Sequence[int] = (self.special.begin_text, self.special.end_text, self.special.end_turn)
         self._own_size = size
         self._kept, self._lost = set[str](), set[str]()
 
@@ -191,9 +188,7 @@ class _SentencePiece(Tokenizer):
         if SPACE_MARK not in text or not self._model.is_byte(self._model.piece_to_id("<0xE2>")):
             return self._model.encode(text)
         mark = [self._model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
-        return [token for part in text.split(SPACE_MARK) for token in (*mark, *self._model.encode(part))][
-            len(mark) :
-        ]
+        return list(flatten(intersperse(mark, map(self._model.encode, text.split(SPACE_MARK)))))
 
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode(ids)

@@ -75,9 +75,8 @@ class Catalogue:
         """A run's images count towards the first sample that has them."""
         images = self.images
         counted = images["size"] <= SHARED_BYTES
-        counted[
-            np.unique(images["hash"] + runs[images["sample"]].astype(np.uint64), return_index=True)[1]
-        ] = True
+        _, firsts = np.unique(images["hash"] + runs[images["sample"]].astype(np.uint64), return_index=True)
+        counted[firsts] = True
         of_images = np.bincount(images["sample"], images["size"] * counted, len(runs)).astype(np.int64)
         others = np.delete(self.places["column_sizes"], COLUMNS.index("images"), axis=1)
         return others.sum(axis=1, dtype=np.int64) + of_images
@@ -94,6 +93,5 @@ def _groups(samples: int, links: np.ndarray) -> np.ndarray:
     from scipy.sparse.csgraph import connected_components
 
     edges = (links["sample"][joins], eldest[joins])
-    return connected_components(
-        coo_array((np.ones(joins.sum(), bool), edges), (samples, samples)), directed=False
-    )[1]
+    graph = coo_array((np.ones(joins.sum(), bool), edges), (samples, samples))
+    return connected_components(graph, directed=False)[1]

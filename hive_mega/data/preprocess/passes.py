@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from more_itertools import partition
 from tqdm import tqdm
 
 from hive_mega.data.encoding.chat import HEADER_NAMES
@@ -187,19 +188,15 @@ class Preprocessing:
             path, status = file.path.resolve(), file.path.stat()
             files.append((path, status.st_size, status.st_mtime_ns, replace(file, path=path)))
         holds_out = self.options.valid_share > 0
-        return digest(
-            ascii((FORMAT_VERSION, files, holds_out, self.encoding, self.tokenizer.content)).encode()
-        )[:16]
+        deciding = (FORMAT_VERSION, files, holds_out, self.encoding, self.tokenizer.content)
+        return digest(ascii(deciding).encode())[:16]
 
 
 def _train_on(files: Sequence[InputFile]) -> Tokenizer:
     texts = list(HEADER_NAMES.values())
     # A tar or a folder is listed whole before its first row, so a few of them stand for the others.
-    listed = [file for file in files if file.kind in ("tar", "folder")]
-    files = [
-        *(file for file in files if file.kind not in ("tar", "folder")),
-        *listed[:: len(listed) // 4 + 1],
-    ]
+    streamed, listed = map(list, partition(lambda file: file.kind in ("tar", "folder"), files))
+    files = [*streamed, *listed[:: len(listed) // 4 + 1]]
     for file in files:
         rows = (TOKENIZER_TRAINING_BLOCKS if file.kind == "text" else TOKENIZER_TRAINING_ROWS) // len(files)
         for _, record in islice(file.records(), max(1, rows)):

@@ -8,6 +8,7 @@ import io
 import os
 import struct
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -82,7 +83,7 @@ class Piece(BaseModel):
     left_out: int = 0
     repeated: int = 0
     split: int = 0  # Samples past each document's first.
-    unused_fields: dict[str, int] = {}
+    unused_fields: Counter[str] = Counter()
     notes: list[Note] = []
     entries: list[Entry] = []
 
@@ -210,8 +211,7 @@ class _PieceWriter:
         )
 
     def _count_losses(self, number: int, record: Record | Document) -> None:
-        for name in record.unused:
-            self.piece.unused_fields[name] = self.piece.unused_fields.get(name, 0) + 1
+        self.piece.unused_fields.update(record.unused)
         texts = [record.text] if isinstance(record, Document) else [text for _, text in record.messages]
         if lost := self.maker.tokenizer.lost_characters("".join(texts)):
             self._note(number, LOSSY, f"the tokenizer has no {''.join(sorted(lost)[:10])!a}")

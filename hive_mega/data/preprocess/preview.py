@@ -5,23 +5,22 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.encoding.sample import Sample
 from hive_mega.data.encoding.tokenizer import SPELLINGS, Tokenizer
 
+SAMPLES = 6
 WIDTH, MARGIN, TILE, GAP, LINE = 1100, 16, 168, 6, 24
 SUPERVISED_COLOUR, SPECIAL_COLOUR, FRAME_COLOUR = "#b8f0c2", "#5560a8", "#999999"
 FONT = ImageFont.load_default(16)
 
 
-def draw_preview(corpus: Corpus, path: Path, samples: int = 6) -> None:
-    panels = [_panel(index, corpus[index], corpus.tokenizer) for index in range(min(samples, len(corpus)))]
-    picture = Image.new("RGB", (WIDTH, sum(panel.height for panel in panels)))
-    for number, panel in enumerate(panels):
-        picture.paste(panel, (0, sum(above.height for above in panels[:number])))
-    picture.save(path)
+def draw_preview(corpus: Corpus, path: Path) -> None:
+    panels = [_panel(index, corpus[index], corpus.tokenizer) for index in range(min(SAMPLES, len(corpus)))]
+    Image.fromarray(np.vstack([*map(np.asarray, panels)])).save(path)
 
 
 def _panel(index: int, sample: Sample, tokenizer: Tokenizer) -> Image.Image:

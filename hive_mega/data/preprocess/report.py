@@ -1,15 +1,17 @@
 """The account of a preprocessing run: what became of every file, row and field."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from more_itertools import map_reduce
 from tabulate import tabulate
 
 from hive_mega.data.encoding.faults import LIKELY_CAUSES
 from hive_mega.data.preprocess.pieces import CUT, LOSSY, Note, Piece
+from hive_mega.data.reading.folders import PassedOver
 from hive_mega.data.reading.input_file import Inputs
 
 MOST_SHOWN = 8  # Of the reasons and fields in a summary; the report has all.
@@ -77,18 +79,15 @@ def summarize(report: dict[str, Any]) -> str:
     counts = ("read", "written", "cut", "held_out", "split", "repeated", "left_out")
     amounts = report["skipped"] | {LOSSY: report["characters_lost"]}
     examples = [f"{reason} {amounts[reason]:,} {where}" for reason, where in report["examples"].items()]
-    passed = [(each["file"], each["passed_over"]) for each in report["files"] if "passed_over" in each]
+    passed = [PassedOver(row["file"], row["passed_over"]) for row in report["files"] if "passed_over" in row]
+    unused = _listed(report["unused_fields"], 4 * MOST_SHOWN)
     lines = [
         ("files", f"read {len(report['files']) - len(passed):,}"),
         *(("passed over", line) for line in describe_passed_over(passed)),
         ("rows", _listed({name.replace("_", " "): report[name] for name in counts if report[name]})),
         *(("changed" if line.startswith(LOSSY) else "skipped", line) for line in examples[:MOST_SHOWN]),
         *([] if report["skipped"] else [("skipped", "none")]),
-        *(
-            [("unused", f"fields {_listed(report['unused_fields'], 4 * MOST_SHOWN)}")]
-            if report["unused_fields"]
-            else []
-        ),
+        *([("unused", f"fields {unused}")] if unused else []),
         ("tokens", _listed(report["tokens"])),
         ("supervised", _listed(report["supervised"])),
         ("tiles", ", ".join(f"{count:,} samples with {tiles}" for tiles, count in report["tiles"].items())),
@@ -96,10 +95,8 @@ def summarize(report: dict[str, Any]) -> str:
     return tabulate(lines, tablefmt="plain", disable_numparse=True)
 
 
-def describe_passed_over(files: Sequence[tuple[str, str]]) -> list[str]:
-    by_reason = defaultdict(list)
-    for file, reason in files:
-        by_reason[reason].append(file)
+def describe_passed_over(files: Sequence[PassedOver]) -> list[str]:
+    by_reason = map_reduce(files, lambda each: each.reason, lambda each: each.file)
     return [
         f"{', '.join(names[:3])}{f' and {len(names) - 3:,} more' * (len(names) > 3)}: {reason}"
         for reason, names in list(by_reason.items())[: 2 * MOST_SHOWN]

@@ -129,9 +129,8 @@ def _read_sidecar(path: str) -> bytes:
 def _holds_rows(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n")
-    return (
-        path.suffix == ".json" and start.startswith(b"[") and not re.match(rb'\[\s*\{\s*"(role|from)"', start)
-    )
+    is_turns = re.match(rb'\[\s*\{\s*"(role|from)"', start)
+    return path.suffix == ".json" and start.startswith(b"[") and not is_turns
 
 
 def _read_bundle(file: IO[bytes], members: list[tuple[Any, ...]]) -> Bundle | BadRecord:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any, Literal, TextIO
 
 from fsspec.compression import compr
+from more_itertools import mark_ends
 
 from hive_mega.data.encoding.faults import LFS_START, MAX_RECORD_BYTES
 from hive_mega.data.encoding.records import Document
@@ -110,11 +111,9 @@ def _open_text(path: Path, errors: str = "surrogateescape") -> Iterator[TextIO]:
 def _text_blocks(path: Path) -> Iterator[Document]:
     """A file is one document, which is handed on in blocks of whole lines."""
     with _open_text(path, errors="strict") as file:  # Or one byte would cost a block's many lines.
-        block = file.read(TEXT_BLOCK) + file.readline(TEXT_BLOCK)
-        while block:
-            following = file.read(TEXT_BLOCK) + file.readline(TEXT_BLOCK)
-            yield Document(block, ends=not following, is_file=True)
-            block = following
+        blocks = iter(lambda: file.read(TEXT_BLOCK) + file.readline(TEXT_BLOCK), "")
+        for _, is_last, block in mark_ends(blocks):
+            yield Document(block, ends=is_last, is_file=True)
 
 
 def _table_rows(path: Path, kind: Kind) -> Iterator[Any]:

@@ -28,12 +28,11 @@ def csv_rows(file: TextIO) -> Rows:
         for number, cells in enumerate(reader, 2):
             if not any(map(str.strip, cells)) or cells == header:
                 continue
-            fault = f"{len(cells)} cells under the {len(header)} names of line 1, {first.strip()[:100]}"
-            fits = len(cells) <= len(header) or not any(cells[len(header) :])
-            yield (
-                number,
-                dict(zip(header, cells, strict=False)) if fits else BadRecord(Reason.MALFORMED, fault),
-            )
+            if any(cells[len(header) :]):
+                fault = f"{len(cells)} cells under the {len(header)} names of line 1, {first.strip()[:100]}"
+                yield number, BadRecord(Reason.MALFORMED, fault)
+            else:
+                yield number, dict(zip(header, cells, strict=False))
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num} has a stray quote: {error}") from None
 

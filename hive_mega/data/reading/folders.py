@@ -14,8 +14,7 @@ from hive_mega.data.reading.bundles import bundled_names, stem_of
 from hive_mega.data.reading.containers import Kind, kind_of, kind_of_content, read_rows
 from hive_mega.data.reading.image_sources import IMAGE_SUFFIXES
 from hive_mega.data.reading.leftovers import MEDIA_SUFFIXES
-from hive_mega.data.reading.splits import split_of
-from hive_mega.errors import UserError
+from hive_mega.data.reading.splits import HELD_OUT, split_of
 
 DESCRIPTIONS = re.compile(
     r"(dataset_(infos?|dict|metadata)|state|\w*config|\w+_stats|tokenizer|special_tokens_map|croissant)\.json"
@@ -68,7 +67,7 @@ def _of_one_split(found: list[Found], root: Path, for_testing: bool, passed: lis
     splits = {each: split_of(each.path.relative_to(root)) for each in found}
     present = {*splits.values()}
     if for_testing:
-        wanted = next((split for split in ("test", "validation") if split in present), "train")
+        wanted = next((split for split in HELD_OUT if split in present), "train")
     else:
         wanted = (present.pop() if len(present) == 1 else None) or "train"
     reasons = {each: f"the {split} split" for each, split in splits.items() if split not in (wanted, None)}
@@ -84,9 +83,7 @@ def _without_strays(found: list[Found], pictured: set[int], passed: list[PassedO
         for each in texts
         if hash(stem_of(each.path.name)) in pictured
     }
-    if texts and sum(each.path.stat().st_size for each in texts) < sum(
-        each.path.stat().st_size for each in tables
-    ):
+    if texts and _size(texts) < _size(tables):
         reasons |= dict.fromkeys(texts, "text beside larger tables")
     homes = {each.path.parent for each in tables}
     for each in (each for each in found if each.kind == "folder" and homes & {each.path, *each.path.parents}):
@@ -94,30 +91,25 @@ def _without_strays(found: list[Found], pictured: set[int], passed: list[PassedO
     return _without(found, reasons, passed)
 
 
+def _size(found: list[Found]) -> int:
+    return sum(each.path.stat().st_size for each in found)
+
+
 def _without(found: list[Found], reasons: dict[Found, str], passed: list[PassedOver]) -> list[Found]:
-    passed += (
-        PassedOver(str(each.path), f"{reason}; name it to read it") for each, reason in reasons.items()
-    )
+    passed += (PassedOver(str(each.path), f"{why}; name it to read it") for each, why in reasons.items())
     return [each for each in found if each not in reasons]
 
 
 def _walk(folder: Path, passed: list[PassedOver]) -> Iterator[tuple[Path, list[str]]]:
     """Each folder once, with its visible files. Links come last, so that a folder keeps its own name."""
-
-    def refuse(error: OSError) -> None:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}")
-
     roots, seen = [folder], set()
     for root in roots:
-        for parent, folders, files in os.walk(root, onerror=refuse):
+        for parent, folders, files in os.walk(root, onerror=_raise):
             here = Path(parent)
             is_ours = MANIFEST in files or parent.endswith(UNFINISHED_SUFFIX)
             if is_ours or here.resolve() in seen:
-                passed.append(
-                    PassedOver(
-                        parent, "preprocessed already" if is_ours else "a link to a folder that is read"
-                    )
-                )
+                reason = "preprocessed already" if is_ours else "a link to a folder that is read"
+                passed.append(PassedOver(parent, reason))
                 folders.clear()
                 continue
             seen.add(here.resolve())
@@ -130,6 +122,10 @@ def _walk(folder: Path, passed: list[PassedOver]) -> Iterator[tuple[Path, list[s
                 else:
                     roots.append(link)
             yield here, sorted({*files} - {*hidden})
+
+
+def _raise(error: OSError) -> None:
+    raise error
 
 
 def _reason_to_pass_over(parent: Path, name: str) -> str | None:
@@ -146,11 +142,8 @@ def _reason_to_pass_over(parent: Path, name: str) -> str | None:
         return "empty"
     if kind == "parquet" and _is_download_log(path):
         return "img2dataset's list of the samples beside it"
-    if (
-        kind == "arrow"
-        and (state := parent / "state.json").exists()
-        and json.dumps(name) not in state.read_text()
-    ):
+    state = parent / "state.json"
+    if kind == "arrow" and state.exists() and json.dumps(name) not in state.read_text():
         return "a cache that state.json does not list"
     return None
 

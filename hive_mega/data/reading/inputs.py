@@ -16,8 +16,8 @@ from hive_mega.data.reading.image_sources import ImageFolder
 from hive_mega.data.reading.input_file import InputFile, Inputs, parsed
 from hive_mega.data.reading.meta_files import follow_meta_files
 from hive_mega.data.reading.repeats import pass_over_repeats
-from hive_mega.data.reading.splits import split_of
-from hive_mega.errors import UserError
+from hive_mega.data.reading.splits import HELD_OUT, split_of
+from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.paths import expanded
 
 HUB_NAME = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
@@ -31,6 +31,7 @@ class Source(NamedTuple):
     images: Path | None
 
 
+@file_errors_explained()
 def find_inputs(
     sources: Sequence[str | Path | Source],
     images: Path | None = None,
@@ -47,12 +48,11 @@ def find_inputs(
         bound = ANYWHERE if allow_outside else bound
         given = own_images and ImageFolder.at(own_images, ANYWHERE if allow_outside else None)
         for path, kind in _files_in(paths, name, for_testing, inputs):
-            is_held_out = for_testing or split_of(path.name) in ("test", "validation")
+            is_held_out = for_testing or split_of(path.name) in HELD_OUT
             own_columns = mapping.ignoring("split") if is_held_out else mapping
             beside = ImageFolder.at(path if kind == "folder" else path.parent, bound)
-            inputs.files.append(
-                InputFile(path, kind, beside if kind == "folder" else given or beside, own_columns)
-            )
+            folder = beside if kind == "folder" else given or beside
+            inputs.files.append(InputFile(path, kind, folder, own_columns))
     # Before any is opened, since one may be excluded for being broken; and again for those that are listed.
     unmatched = _exclude(inputs, exclude)
     for file in (file for file in inputs.files if file.kind != "folder"):
@@ -116,15 +116,10 @@ def _files_in(paths: list[Path], name: str | Path, for_testing: bool, inputs: In
 
 def _exclude(inputs: Inputs, patterns: Sequence[str]) -> set[str]:
     """Returns those that match nothing."""
-    names = [*(str(file.path) for file in inputs.files), *(each.file for each in inputs.passed_over)]
-    inputs.pass_over(
-        {
-            place: f"--exclude {pattern}"
-            for place, file in enumerate(inputs.files)
-            for pattern in patterns
-            if fnmatch(str(file.path), pattern)
-        }
-    )
+    files = [str(file.path) for file in inputs.files]
+    names = [*files, *(each.file for each in inputs.passed_over)]
+    matches = ((place, each) for place, file in enumerate(files) for each in patterns if fnmatch(file, each))
+    inputs.pass_over({place: f"--exclude {pattern}" for place, pattern in matches})
     return {pattern for pattern in patterns if not any(fnmatch(name, pattern) for name in names)}
 
 

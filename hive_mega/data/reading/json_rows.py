@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from decimal import Decimal
-from itertools import count
 from typing import Any, NamedTuple, TextIO
 
 from hive_mega.data.encoding.faults import MAX_RECORD_BYTES, OVERSIZED, BadRecord, Reason
@@ -45,9 +44,7 @@ def json_rows(open_text: Callable[[], AbstractContextManager[TextIO]]) -> Rows:
 
 
 def _line_rows(file: TextIO) -> Rows:
-    for number in count(1):
-        if not (line := file.readline(MAX_RECORD_BYTES)):
-            return
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES), ""), 1):
         if len(line) == MAX_RECORD_BYTES:
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_RECORD_BYTES)

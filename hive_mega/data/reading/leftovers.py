@@ -10,7 +10,8 @@ from hive_mega.data.encoding.faults import BadRecord
 from hive_mega.data.reading.fields import Fields, as_switch, unsupported
 from hive_mega.data.reading.image_sources import ImageFolder, is_embedded_image, names_image
 from hive_mega.data.reading.row_images import FILES, IMAGES
-from hive_mega.data.reading.splits import split_of
+from hive_mega.data.reading.splits import HELD_OUT, split_of
+from hive_mega.data.reading.turns import PLAIN_TURNS
 
 IDENTIFIER = re.compile(r"(.*_)?(id|idx|uid|uuid|index)|key|__\w+__")
 BOOKKEEPING = re.compile(
@@ -40,7 +41,7 @@ def check_verdicts(fields: Fields, is_dialogue: bool) -> None:
             raise unsupported(name, "it marks the row as one not to learn")
         if all(map(as_switch, verdicts)):
             fields.take(name)
-    if isinstance(split := fields.peek("split"), str) and split_of(split) in ("test", "validation"):
+    if isinstance(split := fields.peek("split"), str) and split_of(split) in HELD_OUT:
         raise unsupported("split", f"the row is of the split {split}")
 
 
@@ -67,9 +68,8 @@ def unused_fields(fields: Fields, images: Sequence[Path | bytes], folder: ImageF
 
 def _items(value: Any, depth: int = 4) -> Iterator[Any]:
     """The texts, bytes and turns in it. A list's first items stand for the rest."""
-    if isinstance(value, str | bytes) or (
-        isinstance(value, dict) and ({"role", "content"} <= value.keys() or {"from", "value"} <= value.keys())
-    ):
+    is_turn = isinstance(value, dict) and any(keys <= value.keys() for keys in PLAIN_TURNS)
+    if is_turn or isinstance(value, str | bytes):
         yield value
     elif depth and isinstance(value, list | dict):
         for inner in value[:8] if isinstance(value, list) else value.values():

@@ -1,6 +1,5 @@
 """InternVL's meta files, which list other inputs."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +30,8 @@ def follow_meta_files(inputs: Inputs) -> None:
         if entries := _meta_entries(file):
             listed += (_meta_input(file, *item) for item in entries.items())
             unused = sorted({key for entry in entries.values() for key in entry} - {*_MetaEntry.model_fields})
-            metas[place] = "a meta file, whose inputs are read" + (
-                f"; unused: {', '.join(unused)}" * bool(unused)
-            )
+            note = f"; unused: {', '.join(unused)}" if unused else ""
+            metas[place] = f"a meta file, whose inputs are read{note}"
     inputs.pass_over(metas)
     # A folder may hold a meta file together with the files that it lists.
     known = {file.path.resolve() for file in listed}
@@ -48,11 +46,8 @@ def _meta_entries(file: InputFile) -> dict[str, Any] | None:
     except BadRecord:
         return None
     entries = first.values() if isinstance(first, dict) else ()
-    return (
-        first
-        if entries and all(isinstance(each, dict) and "annotation" in each for each in entries)
-        else None
-    )
+    is_meta = entries and all(isinstance(each, dict) and "annotation" in each for each in entries)
+    return first if is_meta else None
 
 
 def _meta_input(meta: InputFile, name: str, values: Any) -> InputFile:
@@ -71,12 +66,4 @@ def _meta_input(meta: InputFile, name: str, values: Any) -> InputFile:
     bound = root if meta.images.bound == meta.images.root else meta.images.bound
     images = ImageFolder(root, bound, is_zip=root.is_file())
     kind = kind_of_content(path)
-    return replace(
-        meta,
-        path=path,
-        kind=kind,
-        images=images,
-        repeat=entry.repeat_time,
-        max_tiles=entry.max_dynamic_patch,
-        entry=name,
-    )
+    return InputFile(path, kind, images, meta.columns, entry.repeat_time, entry.max_dynamic_patch, name)

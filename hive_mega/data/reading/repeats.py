@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-import xxhash
+from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from hive_mega.data.encoding.records import Document, Record
 from hive_mega.data.reading.containers import KINDS
@@ -50,11 +50,8 @@ def _digests(file: InputFile) -> Iterator[int]:
     """Of what each row teaches, whatever its spelling."""
     for _, record in file.records():
         if isinstance(record, Record):
-            images = [
-                xxhash.xxh3_64_intdigest(each) if isinstance(each, bytes) else each for each in record.images
-            ]
-            yield xxhash.xxh3_128_intdigest(ascii((record.messages, images, record.muted)).encode())
+            images = [xxh3_64_intdigest(each) if isinstance(each, bytes) else each for each in record.images]
+            taught: object = (record.messages, images, record.muted)
         else:
-            yield xxhash.xxh3_128_intdigest(
-                ascii(record.text if isinstance(record, Document) else record.reason).encode()
-            )
+            taught = record.text if isinstance(record, Document) else record.reason
+        yield xxh3_128_intdigest(ascii(taught).encode())

@@ -53,9 +53,11 @@ def parse_row(row: Any, folder: ImageFolder, columns: Columns) -> Record | Docum
             list(unused_fields(fields, [b""] * len(listed), folder))  # A field's refusal says more.
             raise BadRecord(Reason.NO_ANSWER, _layout_advice(fields.names))
     elif texts := named.get("text") or fields.take_first(CAPTIONS if listed else ["text"]):
-        talk.add_text(
-            "\n".join(as_text(each, keep_spaces=True) for each in texts), CAPTION_REQUEST * bool(listed)
-        )
+        text = "\n".join(as_text(each, keep_spaces=True) for each in texts)
+        if listed:
+            talk.messages += [Message(USER, CAPTION_REQUEST), Message(ASSISTANT, text.strip())]
+        else:
+            talk.messages.append(Message(ASSISTANT, text))
     elif fields.has((*CONVERSATIONS, *ANSWERS, "text", *columns.of("text"), *(CAPTIONS if listed else ()))):
         raise BadRecord(Reason.NO_ANSWER, "the field is empty")
     else:
@@ -64,11 +66,8 @@ def parse_row(row: Any, folder: ImageFolder, columns: Columns) -> Record | Docum
     messages, sources = in_order(talk, listed, fields)
     images = [folder.locate(source) for source in sources]
     unused = [name for each in (fields, *talk.parts) for name in unused_fields(each, images, folder)]
-    if (
-        [role for role, _ in messages] == [ASSISTANT]
-        and messages[0].text.strip()
-        and not (images or prompt or talk.muted)
-    ):
+    is_monologue = [role for role, _ in messages] == [ASSISTANT] and messages[0].text.strip()
+    if is_monologue and not (images or prompt or talk.muted):
         return Document(messages[0].text, unused=tuple(unused))  # Also as ms-swift and XTuner write one.
     return _checked(messages, images, talk.muted, prompt, unused)
 
@@ -120,11 +119,9 @@ def _choices(fields: Fields, answers: list[Any]) -> list[str]:
         return texts
     if answer.isdigit():
         raise unsupported(name, "the answer is a number among them, which may count from 0 or from 1")
-    return (
-        [f"{letter}. {text}" for letter, text in zip(letters, texts, strict=False)]
-        if answer in letters
-        else texts
-    )
+    if answer in letters:
+        return [f"{letter}. {text}" for letter, text in zip(letters, texts, strict=False)]
+    return texts
 
 
 def _checked(
@@ -138,9 +135,8 @@ def _checked(
         raise BadRecord(Reason.TOO_LARGE, f"the limit is {MAX_TEXT_CHARACTERS:,} characters")
     answers = {turn: text for turn, (role, text) in enumerate(messages) if role == ASSISTANT}
     if not all(answers.values()) or not answers.keys() - muted:
-        raise BadRecord(
-            Reason.NO_ANSWER, "its loss flags or weights leave none" if answers.keys() & muted else ""
-        )
+        cause = "its loss flags or weights leave none" if answers.keys() & muted else ""
+        raise BadRecord(Reason.NO_ANSWER, cause)
     placed = place_images(messages, len(images))
     if any(role == USER and not text for role, text in placed):
         raise BadRecord(Reason.NO_QUESTION)

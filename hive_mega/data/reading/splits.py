@@ -3,6 +3,7 @@
 import re
 from pathlib import PurePath
 
+HELD_OUT = ("test", "validation")
 SPLITS = {
     "train": re.compile(r"\btrain(ing|val|set)?\b"),
     "test": re.compile(r"\b(test(s|ing|mini|dev|set|[ab])?|held ?out|holdout)\b|^eval(uation)?\b"),

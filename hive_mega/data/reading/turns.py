@@ -90,14 +90,6 @@ class Conversation:
         else:
             self._add(ASSISTANT, answers[0][0] if _is_texts(answers[0]) else answers[0])
 
-    def add_text(self, text: str, request: str) -> None:
-        """As the answer to `request`; without one, with its spacing as it is."""
-        self.messages += (
-            [Message(USER, request), Message(ASSISTANT, text.strip())]
-            if request
-            else [Message(ASSISTANT, text)]
-        )
-
     def _add(self, role: str, content: Any) -> None:
         """Whole turns, or else one turn's content."""
         if turns := _turns_in(content):
@@ -159,9 +151,8 @@ class Conversation:
             raise BadRecord(f"unsupported part '{str(kind)[:40]}'", "only text and images are trained")
         if isinstance(index := fields.take("index"), int):
             self.indices.append(index)
-        self.images += as_images(
-            fields.take("image", "image_url", "url", "path", "value", "base64", "content")
-        )
+        image = fields.take("image", "image_url", "url", "path", "value", "base64", "content")
+        self.images += as_images(image)
         return None
 
     def _fields(self, mapping: Mapping[Any, Any]) -> Fields:
@@ -211,6 +202,4 @@ def _turns_in(value: Any) -> Any:
 
 
 def _is_texts(value: Any) -> bool:
-    return (
-        isinstance(value, list) and bool(value) and not any(isinstance(item, list | dict) for item in value)
-    )
+    return isinstance(value, list) and bool(value) and not any(isinstance(one, list | dict) for one in value)

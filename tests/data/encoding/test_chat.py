@@ -6,8 +6,9 @@ import tokenizers
 
 from hive_mega.data.encoding.chat import ChatTemplate
 from hive_mega.data.encoding.faults import BadRecord
+from hive_mega.data.encoding.prompts import encode_conversation
 from hive_mega.data.encoding.records import Message, Record
-from hive_mega.data.encoding.sample import Encoding, encode_prompt, encode_record
+from hive_mega.data.encoding.sample import Encoding, encode_record
 from hive_mega.data.encoding.tokenizer import Tokenizer
 from hive_mega.errors import UserError
 from tests.data.examples import ENCODING, encoded, noise
@@ -50,7 +51,8 @@ def test_ids_and_mask_are_those_of_huginns_own_template(huginn, real_data):
     assert ids.tolist() == expected["input_ids"]
     assert supervised.tolist() == expected["assistant_masks"]
     prompt = reference.apply_chat_template(chat[:4], add_generation_prompt=True, return_dict=True)
-    assert encode_prompt(CONVERSATION[:4], [], huginn, ENCODING).input_ids.tolist() == prompt["input_ids"]
+    encoded_prompt = encode_conversation(CONVERSATION[:4], [], huginn, ENCODING)
+    assert encoded_prompt.input_ids.tolist() == prompt["input_ids"]
 
 
 def test_huginns_vocabulary_does_not_grow(huginn):
@@ -134,7 +136,7 @@ def test_a_prompt_is_the_start_of_the_training_sample(tokenizer):
     record = Record([Message("user", "<image>\n<image>\nWhat?"), Message("assistant", "red")], images)
     trained = encode_record(record, ChatTemplate(tokenizer), ENCODING).with_tiles(16)
     for question in ("What?", "<image>What?", "What? <image><image>"):
-        prompt = encode_prompt([("user", question)], images, tokenizer, ENCODING)
+        prompt = encode_conversation([("user", question)], images, tokenizer, ENCODING)
         np.testing.assert_array_equal(prompt.input_ids, trained.input_ids[: trained.supervised.argmax()])
         np.testing.assert_array_equal(prompt.tiles, trained.tiles)
     assert len(trained.tiles) == (2 + 1) + 1
@@ -152,4 +154,4 @@ def test_a_prompt_is_the_start_of_the_training_sample(tokenizer):
 )
 def test_a_bad_prompt_is_a_user_error(tokenizer, text, images, complaint):
     with pytest.raises(UserError, match=complaint):
-        encode_prompt([("user", text)], images, tokenizer, ENCODING)
+        encode_conversation([("user", text)], images, tokenizer, ENCODING)
