@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+from more_itertools import map_reduce
 
 from experiment import Run
 from hive_mega.config import STAGES
@@ -34,10 +35,7 @@ Outcomes = dict[str, list[Outcome]]  # By variant, one for each seed.
 
 
 def read_outcomes(runs: list[Run]) -> Outcomes:
-    outcomes = defaultdict(list)
-    for run in runs:
-        outcomes[run.variant].append(_read(run))
-    return dict(outcomes)
+    return map_reduce(runs, lambda run: run.variant, _read)
 
 
 def _read(run: Run) -> Outcome:

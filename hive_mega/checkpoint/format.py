@@ -67,9 +67,8 @@ def list_checkpoints(run: Path) -> list[Path]:
     if not (folder.exists() or folder.is_symlink()):
         return []
     with file_errors_explained():
-        return sorted(
-            (path for path in folder.iterdir() if re.fullmatch(r"step-\d+", path.name)), key=step_of
-        )
+        saved = [path for path in folder.iterdir() if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(saved, key=step_of)
 
 
 def finished_steps(run: Path) -> int:

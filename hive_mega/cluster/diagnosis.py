@@ -4,9 +4,10 @@ import socket
 import sys
 import threading
 import traceback
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self
+
+from more_itertools import map_reduce
 
 # A thread whose innermost frame is in one of these is waiting for other ranks.
 COMMUNICATION = ("torch.distributed", "torch.cuda", "deepspeed.comm", "hive_mega.parallel.executor")
@@ -47,17 +48,11 @@ def laggards(statuses: Mapping[int, Status]) -> list[int]:
 
 
 def name_ranks(ranks: Iterable[int], statuses: Mapping[int, Status]) -> str:
-    by_host = defaultdict(list)
-    for rank in ranks:
-        by_host[statuses[rank].host].append(f"rank {rank}")
+    by_host = map_reduce(ranks, lambda rank: statuses[rank].host, lambda rank: f"rank {rank}")
     return ", ".join(f"{', '.join(names)} on {host}" for host, names in by_host.items())
 
 
 def dump_stacks(statuses: Mapping[int, Status]) -> str:
     """Ranks that stand at the same place share one entry."""
-    groups = defaultdict(list)
-    for rank, status in statuses.items():
-        groups[status.stack].append(rank)
-    return "".join(
-        f"last stack of {name_ranks(ranks, statuses)}:\n{stack}" for stack, ranks in groups.items()
-    )
+    groups = map_reduce(statuses, lambda rank: statuses[rank].stack).items()
+    return "".join(f"last stack of {name_ranks(ranks, statuses)}:\n{stack}" for stack, ranks in groups)

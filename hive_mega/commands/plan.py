@@ -30,11 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory-gb", type=float, help="of one GPU, in 10^9 bytes (default: 85, an H100's)")
     add("--node-gbps", type=float, help="Gb/s that a GPU gets to its node's others (default: 2880)")
     add("--network-gbps", type=float, help="Gb/s that a GPU gets to other nodes (default: 360)")
-    add(
-        "--tflops",
-        type=float,
-        help="compute_tflops of benchmark.py train (default: estimates for an H100)",
-    )
+    add("--tflops", type=float, help="compute_tflops of benchmark.py train (default: estimates for an H100)")
     add("--timeline", type=local_path, metavar="FILE.png", help="draw one step of the best layout")
 
 
@@ -87,11 +83,10 @@ def run(arguments: argparse.Namespace) -> None:
     best = candidates[0].prediction
     print(f"\n{_launch_command(arguments, config, best.layout)}")
     if picture:
-        by_shape = {
-            (each.prediction.layout.tensor, each.prediction.layout.stages): each for each in candidates
-        }
-        named = (config.parallel.tensor, config.parallel.pipeline)
-        drawn = by_shape[named].prediction if named in by_shape and named != (1, 1) else best
+        named, drawn = (config.parallel.tensor, config.parallel.pipeline), best
+        for prediction in (each.prediction for each in candidates):
+            if (prediction.layout.tensor, prediction.layout.stages) == named != (1, 1):
+                drawn = prediction
         draw_timeline(drawn.timetable, f"One pipeline of {drawn.layout}, step 1 (predicted)", picture)
 
 

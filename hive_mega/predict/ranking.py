@@ -1,8 +1,7 @@
 """Ranks a cluster's layouts for a recipe and a data set."""
 
 from dataclasses import dataclass
-
-import numpy as np
+from statistics import fmean
 
 from hive_mega.config import Config
 from hive_mega.data.corpus import Corpus
@@ -38,18 +37,14 @@ def rank_layouts(config: Config, corpus: Corpus, devices: int, hardware: Hardwar
         raise UserError(f"no layout suits {devices} GPUs with these settings")
 
     cost = predictors[0].planner.cost
-    step_flop = np.mean(
-        [cost.training(batches[step - 1], draw_depths(config, step)).sum() for step in costed]
-    )
-    step_tokens = np.mean([each.tokens.sum() for each in batches])
+    step_flop = fmean(cost.training(batches[step - 1], draw_depths(config, step)).sum() for step in costed)
+    step_tokens = fmean(each.tokens.sum() for each in batches)
     candidates = []
     for predictor in predictors:
         prediction = predictor.predict(batches[:SIMULATED_STEPS], replicas=SIMULATED_REPLICAS)
         step_seconds = float(step_flop * prediction.seconds / prediction.flop)
         fits = prediction.memory_bytes <= hardware.memory_bytes
-        candidates.append(
-            Candidate(prediction, fits, float(step_tokens) / step_seconds, steps * step_seconds)
-        )
+        candidates.append(Candidate(prediction, fits, step_tokens / step_seconds, steps * step_seconds))
     return sorted(candidates, key=lambda each: (not each.fits, each.seconds_to_finish))
 
 

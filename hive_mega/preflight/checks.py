@@ -4,7 +4,6 @@ import logging
 import math
 import shutil
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
@@ -12,6 +11,7 @@ from statistics import median
 import numpy as np
 import torch
 import torch.nn.functional as F
+from more_itertools import map_reduce
 
 from hive_mega.checkpoint.format import checkpoint_folder
 from hive_mega.checkpoint.pretrained import open_pretrained
@@ -55,10 +55,8 @@ def preflight(request: Request, watchdog: Watchdog) -> None:
         _clear_trial(job, topology)
         faults = [*_check_devices(job, topology)]
         if topology.launch.ranks > 1:
-            rates = probe_collectives(topology)
-            log.info(
-                "collectives | %s", " | ".join(f"{name} {rate:.3g} GB/s" for name, rate in rates.items())
-            )
+            rates = (f"{name} {rate:.3g} GB/s" for name, rate in probe_collectives(topology).items())
+            log.info("collectives | %s", " | ".join(rates))
 
         watchdog.begin("loading and compiling")
         training = Training(job, topology)
@@ -115,20 +113,11 @@ def _clear_trial(job: Job, topology: Topology) -> None:
 
 def _check_devices(job: Job, topology: Topology) -> Iterator[str]:
     reports = topology.collect(probe_device(topology, storage_dtype(job.config.precision)))
-    by_node = defaultdict(list)
-    for report in reports:
-        by_node[report.host, report.name].append(report)
-    for (host, name), devices in by_node.items():
+    for (host, name), devices in map_reduce(reports, lambda each: (each.host, each.name)).items():
         rates = " ".join(f"{device.tflops:.3g}" for device in devices)
         free = min(device.free_gib for device in devices)
-        log.info(
-            "node %s | %d x %s | %.0f GiB free | matrix rate %s TFLOP/s",
-            host,
-            len(devices),
-            name,
-            free,
-            rates,
-        )
+        node = f"node {host} | {len(devices)} x {name}"
+        log.info("%s | %.0f GiB free | matrix rate %s TFLOP/s", node, free, rates)
     typical = median(report.tflops for report in reports)
     for rank, report in enumerate(reports):
         if topology.device.type == "cuda" and report.tflops < SLOW_SHARE * typical:

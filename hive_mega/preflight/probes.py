@@ -1,7 +1,7 @@
 """Quick measurements of a rank's device and of the links between the ranks."""
 
 import socket
-import time
+import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -45,11 +45,8 @@ def probe_collectives(topology: Topology) -> dict[str, float]:
 
 
 def _best_seconds(action: Callable[[], object], topology: Topology) -> float:
-    def once() -> float:
-        topology.synchronize()
-        start = time.perf_counter()
+    def to_its_end() -> None:
         action()
         topology.synchronize()
-        return time.perf_counter() - start
 
-    return min(once() for _ in range(REPEATS))
+    return min(timeit.repeat(to_its_end, setup=topology.synchronize, repeat=REPEATS, number=1))

@@ -3,7 +3,7 @@
 import os
 import resource
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -72,7 +72,7 @@ class Prefetcher:
             feed,
             batch_size=None,
             sampler=self,
-            collate_fn=_unchanged,
+            collate_fn=lambda work: work,
             num_workers=workers,
             multiprocessing_context="fork" if workers else None,
             persistent_workers=workers > 0,
@@ -90,7 +90,3 @@ class Prefetcher:
             if isinstance(work, UserError):
                 raise work
             yield work
-
-
-def _unchanged(work: Any) -> Any:
-    return work

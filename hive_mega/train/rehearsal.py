@@ -31,9 +31,8 @@ def fullest_work(feed: Feed) -> Work:
     per_micro_batch, stages = -(-filled // longest), planner.placement.stages
     micro_batches = 1 if stages == 1 else min(max(RING_FILLS) * stages, int(np.ceil(share / filled)))
     tokens, count = filled // per_micro_batch, per_micro_batch * micro_batches
-    return _work(
-        feed, [tokens] * count, [int(tokens * tiles_per_token)] * count, [_deep_enough(config.depth)] * count
-    )
+    tiles, depth = int(tokens * tiles_per_token), _deep_enough(config.depth)
+    return _work(feed, [tokens] * count, [tiles] * count, [depth] * count)
 
 
 def _deep_enough(depth: DepthConfig) -> int:
