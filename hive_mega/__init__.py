@@ -5,14 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 from wrapt import register_post_import_hook
 
+from hive_mega.errors import UserError
+
 if TYPE_CHECKING:
     from hive_mega.generate.decoding import Decoding
     from hive_mega.generate.generator import Generator
     from hive_mega.model.hive import HiveModel
+    from hive_mega.model.rules import Rule, register
 
-__all__ = ["Decoding", "Generator", "HiveModel"]
+__all__ = ["Decoding", "Generator", "HiveModel", "Rule", "UserError", "register"]
 
-_HOMES = {"Decoding": "generate.decoding", "Generator": "generate.generator", "HiveModel": "model.hive"}
+_HOMES = {
+    "Decoding": "generate.decoding",
+    "Generator": "generate.generator",
+    "HiveModel": "model.hive",
+    "Rule": "model.rules",
+    "register": "model.rules",
+}
 
 # Exports open with transformers' Auto classes, yet only a program that uses those pays for importing them.
 register_post_import_hook(

@@ -25,9 +25,9 @@ from hive_mega.data.encoding.chat import HEADER_NAMES
 from hive_mega.data.encoding.prompts import prompt_encoding
 from hive_mega.data.encoding.tokenizer import SPELLINGS, Tokenizer
 from hive_mega.errors import UserError
-from hive_mega.model import huginn
+from hive_mega.model.backbones import backbone_of
 from hive_mega.model.hive import HiveModel
-from hive_mega.model.weights import WHOLE, Weights, check_weights
+from hive_mega.model.weights import WHOLE, Weights, check_weights, renamed
 
 SHARD_BYTES = 4 * 10**9
 TEXT_SPECIALS = 5  # The first of SPELLINGS. Huginn's tokenizer has its own names for the ids of the others.
@@ -67,15 +67,16 @@ def _write_export(
 ) -> None:
     config = pretrained.config
     if backbone_only:
-        settings = huginn.huginn_settings(config.backbone) | {huginn.DEPTH: config.depth}
-        weights = huginn.huginn_weights(pretrained.weights, config.backbone)
+        if config.rule:
+            raise UserError(f"--backbone would lose model.rule={config.rule}, for which Huginn has no place")
+        settings, weights, tables = backbone_of(config.backbone).stored(pretrained.weights, config.depth)
     else:
         settings = {
             "model_type": EXPORT_TYPE,
             "architectures": ["HiveForCausalLM"],
             "hive": config.model_dump(),
         }
-        weights = {EXPORT_PREFIX + name: tensor for name, tensor in pretrained.weights.items()}
+        weights, tables = renamed(pretrained.weights, {"": EXPORT_PREFIX}), {}
         _write_json(folder / IMAGE_SETTINGS, asdict(prompt_encoding(config, pretrained.max_tiles)))
     if Tokenizer.is_in(pretrained.folder):
         tokenizer = Tokenizer.load(pretrained.folder)
@@ -89,12 +90,12 @@ def _write_export(
         _write_json(folder / "generation_config.json", ids)
     dtype_name = str(dtype).removeprefix("torch.")
     _write_json(folder / "config.json", settings | {"format_version": EXPORT_VERSION, "dtype": dtype_name})
-    _write_weights(folder, weights, dtype, shard_bytes)
+    dtypes = dict.fromkeys(weights, dtype) | dict.fromkeys(tables, torch.float32)
+    _write_weights(folder, {**weights, **tables}, dtypes, shard_bytes)
     (folder / "README.md").write_text(_model_card(pretrained, weights, backbone_only), encoding="utf-8")
 
 
-def _write_weights(folder: Path, weights: Weights, dtype: torch.dtype, shard_bytes: int) -> None:
-    dtypes = {name: torch.float32 if name == huginn.ROTARY_TABLE else dtype for name in weights}
+def _write_weights(folder: Path, weights: Weights, dtypes: dict[str, torch.dtype], shard_bytes: int) -> None:
     sizes = {name: math.prod(tensor.shape) * dtypes[name].itemsize for name, tensor in weights.items()}
     shards: list[list[str]] = []
     for name in weights:
@@ -143,9 +144,8 @@ def _model_card(pretrained: Pretrained, weights: Weights, backbone_only: bool) -
     return template.read_text(encoding="utf-8").format(
         backbone=config.backbone,
         depth=config.depth,
-        parameters=sum(
-            math.prod(each.shape) for name, each in weights.items() if name != huginn.ROTARY_TABLE
-        ),
+        rule=f"`{config.rule}`, which a program must register first" if config.rule else "the paper's",
+        parameters=sum(math.prod(each.shape) for each in weights.values()),
         step=checkpoint.record.step if checkpoint else "not recorded",
         encoder=f"`{vision.encoder}`, cues from blocks {list(vision.taps)}" if vision else "none",
         images=f"up to {pretrained.max_tiles} tiles of {vision.tile_size} px and a thumbnail"

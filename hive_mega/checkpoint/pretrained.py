@@ -19,10 +19,11 @@ from hive_mega.checkpoint.format import (
     finished_steps,
     list_checkpoints,
 )
-from hive_mega.config import PAPER_DEPTH, ModelConfig, flatten
+from hive_mega.config import ModelConfig, flatten
 from hive_mega.console import BarIfSlow
 from hive_mega.errors import UserError, file_errors_explained
-from hive_mega.model import huginn
+from hive_mega.model.backbones import FAMILIES
+from hive_mega.model.hive import TELLING_WEIGHTS
 from hive_mega.model.weights import Weights, open_safetensors
 from hive_mega.paths import expanded
 
@@ -33,7 +34,6 @@ EXPORT_VERSION = 2  # Version 1 has no depth in its settings.
 EXPORT_PREFIX = "model."
 IMAGE_SETTINGS = "preprocessor_config.json"
 HUB_FILES = ["*.json", "*.safetensors", "tokenizer.model"]
-TELLING_WEIGHTS = ("final_norm.weight", "adapter_state.weight", "vision.projector.proj.weight")
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,11 @@ class Pretrained:
 
     @property
     def shape_settings(self) -> dict[str, Any]:
-        shape = self.config.model_dump(mode="json", include={"backbone", "vision"}, exclude_none=True)
+        shape = self.config.model_dump(mode="json", include={"backbone", "vision", "rule"}, exclude_none=True)
         return flatten(shape, "model.")
 
     @property
     def fingerprint(self) -> str:
-        """Of a few weights, one of which any training moves."""
         rows = (self.weights[name].read(slice(64)) for name in TELLING_WEIGHTS if name in self.weights)
         return xxhash.xxh128_hexdigest(b"".join(each.float().numpy().tobytes() for each in rows))
 
@@ -77,13 +76,9 @@ def open_pretrained(source: str | Path) -> Pretrained:
     try:
         if model_type == EXPORT_TYPE:
             return _open_export(folder, settings)
-        if model_type == huginn.MODEL_TYPE:
-            config = ModelConfig(
-                backbone=huginn.backbone_config(settings),
-                vision=None,
-                depth=settings.get(huginn.DEPTH, PAPER_DEPTH),
-            )
-            return Pretrained(config, huginn.backbone_weights(read_tensors(folder)), folder)
+        if family := FAMILIES.get(str(model_type)):
+            config = family.read_settings(settings)
+            return Pretrained(config, family(config.backbone).read_weights(read_tensors(folder)), folder)
     except (KeyError, ValidationError) as error:
         key = ".".join(map(str, error.errors()[0]["loc"])) if isinstance(error, ValidationError) else error
         raise UserError(f"{folder} has a missing or impossible setting: {key}") from None

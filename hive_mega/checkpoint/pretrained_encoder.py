@@ -9,10 +9,8 @@ from timm.layers import resample_abs_pos_embed
 from hive_mega.checkpoint.pretrained import fetch, read_settings, read_tensors
 from hive_mega.config import VisionConfig
 from hive_mega.errors import UserError
-from hive_mega.model.vision import create_encoder
+from hive_mega.model.vision import ENCODER, create_encoder
 from hive_mega.model.weights import WHOLE, LazyTensor, Weights, check_weights
-
-PREFIX = "vision.encoder"
 
 
 def encoder_settings(source: str) -> dict[str, Any]:
@@ -46,6 +44,6 @@ def encoder_weights(source: str, config: VisionConfig) -> Weights:
             num_prefix_tokens=0 if encoder.no_embed_class else encoder.num_prefix_tokens,
         )
         weights["pos_embed"] = LazyTensor.of(resampled)
-    weights = {f"{PREFIX}.{name}": tensor for name, tensor in weights.items()}
-    check_weights(weights, encoder, PREFIX)
+    weights = {f"{ENCODER}.{name}": tensor for name, tensor in weights.items()}
+    check_weights(weights, encoder, ENCODER)
     return weights

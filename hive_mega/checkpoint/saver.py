@@ -227,7 +227,7 @@ class Checkpointer:
         """A stage's arrays are shared evenly among its ranks."""
         sharded, layout, jobs = self.sharded, self.topology.layout, []
         for stage in range(layout.stages):
-            names = [name for name in sharded.shapes if min(sharded.placement.stages_of(name)) == stage]
+            names = [name for name in sharded.shapes if min(sharded.stages[name]) == stage]
             arrays = [(kind, name) for name in names for kind in sharded.kinds(name)]
             sizes = np.array([math.prod(sharded.shapes[name]) for _, name in arrays], dtype=np.float64)
             first_rank = layout.rank(Place(stage, 0, 0))

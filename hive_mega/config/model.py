@@ -1,6 +1,5 @@
 """The model's shape: all that a checkpoint needs to rebuild it."""
 
-import math
 from typing import Annotated, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -34,10 +33,6 @@ class BackboneConfig(Settings):
     def vocab_rows(self) -> int:
         assert self.vocab_size is not None, "the vocabulary is sized before a model is built"
         return self.vocab_size
-
-    @property
-    def init_std(self) -> float:
-        return math.sqrt(2 / (5 * self.width))
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -92,4 +87,5 @@ class ModelConfig(Settings):
     backbone: BackboneConfig = BackboneConfig()
     vision: VisionConfig | None = VisionConfig()
     image_token: int | None = None
+    rule: str | None = Field(None, exclude_if=lambda name: name is None)  # Stored only if there is one.
     depth: Depth = PAPER_DEPTH  # That it trained at, and so the default for inference.

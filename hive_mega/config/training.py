@@ -6,6 +6,7 @@ from typing import Literal, Self
 import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from hive_mega.config.anatomy import Role
 from hive_mega.config.base import Settings
 from hive_mega.config.data import DataConfig
 from hive_mega.config.depth import Depth, DepthConfig
@@ -22,6 +23,9 @@ class ModelSection(Settings):
     )
     vision_init: str | None = Field(
         None, description="The encoder's timm hub name or folder, for a model.init that has none."
+    )
+    rule: str | None = Field(
+        None, description="A registered class that makes the next state; none is HIVE's."
     )
     backbone: BackboneConfig = BackboneConfig()
     vision: VisionConfig = VisionConfig()
@@ -61,10 +65,8 @@ class TrainConfig(Settings):
     def steps_on(self, samples: int) -> int:
         return self.steps or math.ceil(samples / self.global_batch)
 
-    def trains(self, parameter: str) -> bool:
-        if parameter.startswith("vision.encoder."):
-            return self.trains_encoder
-        return self.trains_backbone or parameter.startswith("vision.")
+    def trains(self, role: Role) -> bool:
+        return {"encoder": self.trains_encoder, "connector": True, "backbone": self.trains_backbone}[role]
 
     @model_validator(mode="after")
     def _optimizer_fits(self) -> Self:

@@ -1,4 +1,4 @@
-"""HiveModel.forward's function for a batch, with a cache, each sequence leaving the loop when it settles."""
+"""The model's steps for a batch, with a cache, each sequence leaving the loop when it settles."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
@@ -24,9 +24,9 @@ class Passed(NamedTuple):
 class _Sight(NamedTuple):
     """One row for each image token."""
 
-    rows: Tensor
+    rows: np.ndarray
     tokens: Tensor
-    cues: list[Tensor]  # Already through the adapter, which is linear.
+    cues: list[Tensor]  # Already driven.
 
 
 def norm_diff(state: Tensor, previous: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class Batch:
         self.cache = (
             KVCache(backbone, self.first_slots[-1], most_depth, initial_states) if any(room) else None
         )
-        self.spans = Spans(backbone, self.cache, initial_states.device)
+        self.spans = Spans(model.backbone, self.cache, initial_states.device)
         self.images = [image_digest(prompt) for prompt in prompts]
         self.taps = len(vision.taps) if vision else 0
 
@@ -93,19 +93,20 @@ class Batch:
         model, cache, spans = self.model, self.cache, self.spans
         prelude, core, coda = (cache.prelude, cache.core, cache.coda) if cache else ((), (), ())
         ids = torch.as_tensor(np.concatenate([run.ids for run in runs]), device=spans.device)
-        x = model.embed(ids, *((sight.rows, sight.tokens) if sight else (None, None)))
         looping, depths = runs, dict.fromkeys((run.sequence for run in runs), depth)
         span = whole = spans.of(runs, [self.images[run.sequence] for run in runs])
-        drive = model.adapter_input(span.run(model.prelude, x[span.computed], prelude))[span.spread]
+        visual_tokens = span.place(sight.rows, sight.tokens) if sight else None
+        drive = model.drive(model.embed(ids[span.computed], visual_tokens, span.contexts(prelude)))[
+            span.spread
+        ]
         states = self.initial_states[spans.count_up(runs, "position")]
 
         for iteration in range(depth):
             if watch:
                 watch(states)
-            is_cued = sight and iteration < len(sight.cues)
-            cued = drive.index_add(0, sight.rows, sight.cues[iteration]) if sight and is_cued else drive
+            cues = [span.place(sight.rows, cue) for cue in sight.cues[iteration:][:1]] if sight else []
             previous = states[span.computed]
-            state = span.run(model.core, model.adapter_state(previous) + cued[span.computed], core, iteration)
+            state = model.iterate(previous, drive[span.computed], cues, span.contexts(core, iteration))
             states[span.rows] = state[span.spread]
             leaving = looping if iteration == depth - 1 else []
             if threshold and not leaving:
@@ -127,7 +128,7 @@ class Batch:
         # A shared beginning has one last state for each depth at which it was left.
         kin = [(self.images[index], taken) for index, taken in depths.items()]
         span = spans.of(runs, kin) if threshold else whole
-        hidden = model.final_norm(span.run(model.coda, model.final_norm(states[span.computed]), coda))
+        hidden = model.read_out(states[span.computed], span.contexts(coda))
         return Passed(hidden[span.spread], list(depths.values()))
 
     def _settled(self, runs: list[Run], changes: Tensor, threshold: float, iteration: int) -> list[Run]:
@@ -149,13 +150,10 @@ class Batch:
             return None
         assert model.vision is not None, "this model has no vision encoder"
         tokens, patches = model.vision(torch.as_tensor(tiles, device=device))
-        cues = [
-            model.adapter_input(model.vision.mergers[tap](patches[tap])) for tap in cue_taps(depth, self.taps)
-        ]
+        cues = [model.drive(model.vision.mergers[tap](patches[tap])) for tap in cue_taps(depth, self.taps)]
 
         sizes = [len(each) * model.vision.config.tokens_per_tile for each in distinct.values()]
         places = dict(zip(distinct, torch.arange(len(tokens)).split(sizes), strict=True))
         order = torch.cat([places[image] for image in self.images]).to(device)
         is_image = np.concatenate([prompt.input_ids for prompt in self.prompts]) == model.config.image_token
-        rows = torch.as_tensor(np.flatnonzero(is_image), device=device)
-        return _Sight(rows, tokens[order], [cue[order] for cue in cues])
+        return _Sight(np.flatnonzero(is_image), tokens[order], [cue[order] for cue in cues])

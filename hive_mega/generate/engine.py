@@ -22,7 +22,7 @@ from hive_mega.generate.batching import (
 from hive_mega.generate.decoding import Decoding
 from hive_mega.generate.sampling import pick_tokens
 from hive_mega.kernels.crowding import share_cores
-from hive_mega.kernels.linear import ResidentLinear
+from hive_mega.kernels.resident import resident_layers
 from hive_mega.model.hive import HiveModel
 from hive_mega.seeds import Stream, derive_seed
 
@@ -150,6 +150,5 @@ class Engine:
         return plan_batches(prompts, needs, memory, most_tokens, self.batch_size)
 
     def _refuse_fp8(self, purpose: str) -> None:
-        layer = self.model.adapter_state
-        if isinstance(layer, ResidentLinear) and layer.products.is_fp8:
+        if any(layer.products.is_fp8 for layer in resident_layers(self.model.core)):
             raise UserError(f"{purpose} cannot be measured in FP8, whose noise is as large; use bf16")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hive_mega.config import BackboneConfig
 from hive_mega.kernels.decode import attend_history
-from hive_mega.model.blocks import PackedContext
+from hive_mega.model.contexts import PackedContext
 
 
 class KVCache:

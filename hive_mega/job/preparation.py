@@ -42,7 +42,11 @@ class Job:
         section, depth = self.config.model, self.config.usual_depth
         image_token = self.corpus.tokenizer.special.image
         return ModelConfig(
-            backbone=section.backbone, vision=section.vision, image_token=image_token, depth=depth
+            backbone=section.backbone,
+            vision=section.vision,
+            rule=section.rule,
+            image_token=image_token,
+            depth=depth,
         )
 
     @property

@@ -20,6 +20,7 @@ from hive_mega.config import (
 from hive_mega.errors import UserError
 from hive_mega.model.fresh import fresh_weights
 from hive_mega.model.hive import HiveModel
+from hive_mega.model.vision import with_taps
 from hive_mega.model.weights import Weights, check_weights
 
 TAPS = "model.vision.taps"
@@ -62,7 +63,8 @@ def initial_weights(
         weights |= encoder_weights(config.model.vision_init, config.model.vision)
     if init:
         check_weights(init.weights, HiveModel.on_meta(init.config))
-        weights |= _with_taps(init, config.model.vision.taps)
+        old, new = init.config.vision and init.config.vision.taps, config.model.vision.taps
+        weights |= with_taps(init.weights, old, new) if old and old != new else init.weights
     return weights
 
 
@@ -73,15 +75,3 @@ def fingerprints(source: str) -> list[str]:
         return [open_pretrained(folder).fingerprint for folder in folders]
     except (UserError, OSError):
         return []
-
-
-def _with_taps(init: Pretrained, taps: tuple[int, ...]) -> Weights:
-    if not init.config.vision or init.config.vision.taps == taps:
-        return init.weights
-    weights = {name: each for name, each in init.weights.items() if not name.startswith("vision.mergers.")}
-    for index, tap in enumerate(taps):
-        old, new = f"vision.mergers.{init.config.vision.taps.index(tap)}.", f"vision.mergers.{index}."
-        weights |= {
-            name.replace(old, new): each for name, each in init.weights.items() if name.startswith(old)
-        }
-    return weights

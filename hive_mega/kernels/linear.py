@@ -62,6 +62,13 @@ def _packed_product(x: Tensor, packed: Tensor) -> Tensor:
 _packed_product.register_fake(lambda x, packed: x.new_empty(x.shape[0], packed.shape[0]))
 
 
+class Projection(nn.Linear):
+    """Declares that a `ResidentLinear` may take its place, and so that its products may be FP8."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+
 class ResidentLinear(nn.Module):
     """Prepares its weight once per optimizer step, and hands its gradient straight to its main_grad."""
 

@@ -6,7 +6,7 @@ from torch import nn
 from hive_mega.config import Precision
 from hive_mega.errors import UserError
 from hive_mega.kernels.fp8 import Fp8Products
-from hive_mega.kernels.linear import PackedProducts, Products, ResidentLinear
+from hive_mega.kernels.linear import PackedProducts, Products, Projection, ResidentLinear
 
 
 def storage_dtype(precision: Precision) -> torch.dtype:
@@ -39,9 +39,8 @@ def choose_products(
 
 
 def make_resident(module: nn.Module, products: Products) -> None:
-    """The vision tower is left alone: it runs once a sample, and its layers have biases."""
     for name, layer in list(module.named_modules()):
-        if isinstance(layer, nn.Linear) and not name.startswith("vision.") and not layer.weight.is_meta:
+        if isinstance(layer, Projection) and not layer.weight.is_meta:
             module.set_submodule(name, ResidentLinear(layer.weight, products))
 
 

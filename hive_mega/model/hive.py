@@ -1,18 +1,29 @@
-"""HIVE: Huginn's prelude, looped core and coda, with visual cues added to the first iterations."""
+"""HIVE: a backbone's prelude, looped core and coda, with visual cues added to the first iterations."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from hive_mega.config import MAX_DEPTH, ModelConfig, cue_taps
+from hive_mega.config.anatomy import Part
 from hive_mega.errors import UserError
-from hive_mega.model.blocks import Block, Blocks, Context, DenseContext, rotation_at
+from hive_mega.model.backbones import backbone_of
+from hive_mega.model.contexts import Contexts, DenseContext
+from hive_mega.model.rules import create_rule
+from hive_mega.model.traits import Traits, declared_traits
 from hive_mega.model.vision import VisionTower
 from hive_mega.model.vocabulary import Vocabulary
 from hive_mega.model.weights import WHOLE, Weights, check_weights, truncated_normal
+
+# The other children are named as their parts are.
+PART_OF_CHILD: dict[str, Part] = {"adapter_input": "drive", "adapter_state": "entry", "final_norm": "norm"}
+# Any training moves one of these.
+TELLING_WEIGHTS = ("final_norm.weight", "adapter_state.weight", "vision.projector.proj.weight")
 
 
 @dataclass(frozen=True)
@@ -21,22 +32,137 @@ class HiveOutput:
     state: Tensor
 
 
+class Placed(NamedTuple):
+    """Values for some of the tokens. `rows` index the flattened tokens."""
+
+    rows: Tensor
+    values: Tensor
+
+
+class Stack(nn.ModuleList):
+    def forward(self, x: Tensor, contexts: Contexts, blocks: range | None = None) -> Tensor:
+        for index, context in zip(blocks or range(len(self)), contexts, strict=False):
+            x = self[index](x, context)
+        return x
+
+    def ends_with(self, blocks: range | None) -> bool:
+        return blocks is None or blocks.stop == len(self)
+
+
 class HiveModel(nn.Module):
-    """`forward` is the definition. Training and generation compose the same pieces in faster orders."""
+    """Its four steps are the definition: `embed`, `drive`, `iterate` and `read_out`.
+
+    `forward`, training and generation all call them. They differ in order, and in their contexts.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config = config
-        backbone, width = config.backbone, config.backbone.width
-        self.vision = VisionTower(config.vision, width) if config.vision else None
-        self.vocabulary = Vocabulary(backbone.vocab_rows, width)
-        self.prelude = Blocks(Block(backbone) for _ in range(backbone.prelude_blocks))
-        # Huginn's adapter over concat(s, e), as two halves: the product with e is the same in each iteration.
-        self.adapter_state = nn.Linear(width, width, bias=False)
-        self.adapter_input = nn.Linear(width, width, bias=False)
-        self.core = Blocks(Block(backbone) for _ in range(backbone.core_blocks))
-        self.coda = Blocks(Block(backbone) for _ in range(backbone.coda_blocks))
-        self.final_norm = nn.RMSNorm(width, backbone.norm_eps)
+        self.config, self.backbone = config, backbone_of(config.backbone)
+        shape, backbone = config.backbone, self.backbone
+        self.vision = VisionTower(config.vision, shape.width) if config.vision else None
+        self.vocabulary = Vocabulary(shape.vocab_rows, shape.width)
+        self.prelude = Stack(backbone.block() for _ in range(shape.prelude_blocks))
+        self.adapter_state, self.adapter_input = backbone.adapter()
+        self.core = Stack(backbone.block() for _ in range(shape.core_blocks))
+        self.rule = create_rule(config.rule, shape.width) if config.rule else None
+        self.coda = Stack(backbone.block() for _ in range(shape.coda_blocks))
+        self.final_norm = backbone.final_norm()
+
+    def embed(self, input_ids: Tensor, visual_tokens: Placed | None, contexts: Contexts) -> Tensor:
+        """Tokens to e."""
+        x = self.vocabulary.embed(input_ids) * self.backbone.embedding_scale
+        if visual_tokens:
+            x.flatten(0, -2).index_copy_(0, *visual_tokens)
+        return self.prelude(x, contexts)
+
+    def drive(self, x: Tensor) -> Tensor:
+        """What e, or a cue, adds to the core's input. It is linear, so each passes it once and alone."""
+        return self.adapter_input(x)
+
+    def iterate(
+        self,
+        state: Tensor,
+        drive: Tensor,
+        cues: Iterable[Placed],
+        contexts: Contexts,
+        blocks: range | None = None,
+        midway: Tensor | None = None,
+    ) -> Tensor:
+        """One state to the next. A pipeline stage runs its `blocks`, from the `midway` it is sent.
+
+        Only the first stage has `drive` and `cues`; the last has `state` too, if there is a rule.
+        """
+        x = midway
+        if x is None:
+            x = self.adapter_state(state) + drive
+            for cue in cues:
+                x.flatten(0, -2).index_add_(0, *cue)
+        x = self.core(x, contexts, blocks)
+        return self.rule(state, x).to(x.dtype) if self.rule and self.core.ends_with(blocks) else x
+
+    def read_out(
+        self, x: Tensor, contexts: Contexts, rows: Tensor | None = None, blocks: range | None = None
+    ) -> Tensor:
+        """The last state to what the vocabulary scores, at `rows` or all. A stage runs its `blocks`."""
+        if self.backbone.norms_state and not (blocks and blocks.start):
+            x = self.final_norm(x)
+        x = self.coda(x, contexts, blocks)
+        if not self.coda.ends_with(blocks):
+            return x
+        return self.final_norm(x if rows is None else x.flatten(0, -2)[rows])
+
+    def draw_state(self, tokens: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
+        """A random s_0 of shape (*tokens, width)."""
+        shape, like = (*tokens, self.config.backbone.width), next(self.adapter_state.parameters())
+        return truncated_normal(shape, self.backbone.state_std, like.device, generator).to(like.dtype)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        depth: int | None = None,
+        initial_state: Tensor | None = None,
+        tiles: Tensor | None = None,
+        grad_window: int = 8,
+        image_rows: Tensor | None = None,
+        scored_rows: Tensor | None = None,
+    ) -> HiveOutput:
+        """input_ids: (rows, tokens), padded on the right. tiles: uint8 (tiles, 3, side, side), in order.
+
+        The last two index the flattened tokens. `image_rows` spares a GPU the search for the image tokens,
+        and `scored_rows` limits the logits to those tokens.
+        """
+        depth = self.config.depth if depth is None else depth
+        if not 1 <= depth <= MAX_DEPTH:
+            raise UserError(f"depth={depth}: it must be from 1 to {MAX_DEPTH}")
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        contexts = repeat(DenseContext(self.backbone.rotation(positions)))
+        visual_tokens, cues = None, []
+        if tiles is not None and len(tiles):
+            assert self.vision is not None and self.config.image_token is not None, "this model cannot see"
+            if image_rows is None:
+                image_rows = (input_ids == self.config.image_token).flatten().nonzero()[:, 0]
+            tokens, patches = self.vision(tiles)
+            visual_tokens = Placed(image_rows, tokens)
+            merged = (self.vision.mergers[tap](patches[tap]) for tap in cue_taps(depth, len(patches)))
+            cues = [Placed(image_rows, self.drive(cue)) for cue in merged]
+
+        drive = self.drive(self.embed(input_ids, visual_tokens, contexts))
+        state = self.draw_state(input_ids.shape) if initial_state is None else initial_state
+        for iteration in range(depth):
+            with torch.set_grad_enabled(torch.is_grad_enabled() and iteration >= depth - grad_window):
+                state = self.iterate(state, drive, cues[iteration : iteration + 1], contexts)
+        return HiveOutput(self.vocabulary.logits(self.read_out(state, contexts, scored_rows)), state)
+
+    def parts(self) -> dict[Part, nn.Module]:
+        return {_part(name): child for name, child in self.named_children()}
+
+    def traits(self) -> dict[str, Traits]:
+        """Of each weight, by its name."""
+        return {
+            name: traits
+            for prefix, child in self.named_children()
+            for name, traits in declared_traits(child, prefix, _part(prefix))
+        }
 
     @classmethod
     def from_pretrained(
@@ -68,59 +194,6 @@ class HiveModel(nn.Module):
         with torch.device("meta"):
             return cls(config)
 
-    def forward(
-        self,
-        input_ids: Tensor,
-        depth: int | None = None,
-        initial_state: Tensor | None = None,
-        tiles: Tensor | None = None,
-        grad_window: int = 8,
-        image_rows: Tensor | None = None,
-        scored_rows: Tensor | None = None,
-    ) -> HiveOutput:
-        """input_ids: (rows, tokens), padded on the right. tiles: uint8 (tiles, 3, side, side), in order.
 
-        The last two index the flattened tokens. `image_rows` spares a GPU the search for the image tokens,
-        and `scored_rows` limits the logits to those tokens.
-        """
-        depth = self.config.depth if depth is None else depth
-        if not 1 <= depth <= MAX_DEPTH:
-            raise UserError(f"depth={depth}: it must be from 1 to {MAX_DEPTH}")
-        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
-        context = DenseContext(rotation_at(positions, self.config.backbone))
-        visual_tokens, cues = None, []
-        if tiles is not None and len(tiles):
-            assert self.vision is not None and self.config.image_token is not None, "this model cannot see"
-            if image_rows is None:
-                image_rows = (input_ids == self.config.image_token).flatten().nonzero()[:, 0]
-            visual_tokens, patches = self.vision(tiles)
-            cues = [self.vision.mergers[tap](patches[tap]) for tap in cue_taps(depth, len(patches))]
-
-        embedded = self.prelude(self.embed(input_ids, image_rows, visual_tokens), context)
-        state = self.draw_state(input_ids.shape) if initial_state is None else initial_state
-        for iteration in range(depth):
-            with torch.set_grad_enabled(torch.is_grad_enabled() and iteration >= depth - grad_window):
-                cued = embedded
-                if image_rows is not None and iteration < len(cues):
-                    cued = embedded.flatten(0, 1).index_add(0, image_rows, cues[iteration]).view_as(embedded)
-                state = self.core(self.adapter_state(state) + self.adapter_input(cued), context)
-        hidden = self.read_out(state, context)
-        scored = hidden if scored_rows is None else hidden.flatten(0, 1)[scored_rows]
-        return HiveOutput(self.vocabulary.logits(scored), state)
-
-    def embed(self, input_ids: Tensor, image_rows: Tensor | None, visual_tokens: Tensor | None) -> Tensor:
-        """The prelude's input. `image_rows` index the flattened tokens."""
-        x = self.vocabulary.embed(input_ids) * self.config.backbone.width**0.5
-        if image_rows is None or visual_tokens is None:
-            return x
-        return x.flatten(0, -2).index_copy(0, image_rows, visual_tokens).view_as(x)
-
-    def read_out(self, state: Tensor, context: Context) -> Tensor:
-        """The last state, to what the vocabulary scores."""
-        return self.final_norm(self.coda(self.final_norm(state), context))
-
-    def draw_state(self, tokens: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
-        """A random s_0 of shape (*tokens, width)."""
-        backbone, like = self.config.backbone, self.adapter_state.weight
-        std = backbone.width**0.5 * backbone.init_std
-        return truncated_normal((*tokens, backbone.width), std, like.device, generator).to(like.dtype)
+def _part(child: str) -> Part:
+    return PART_OF_CHILD.get(child, child)  # type: ignore[arg-type]

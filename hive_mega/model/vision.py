@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from hive_mega.config import PATCHES_PER_TOKEN_SIDE, VisionConfig
 from hive_mega.errors import UserError
+from hive_mega.model.weights import Weights, renamed
+
+ENCODER, MERGERS = "vision.encoder", "vision.mergers"  # Among the whole model's weights.
 
 
 class Merger(nn.Module):
@@ -32,6 +35,10 @@ class Merger(nn.Module):
 
 
 class VisionTower(nn.Module):
+    """It has no `Projection`: it runs once a sample, and its layers have biases."""
+
+    role = "connector"
+
     def __init__(self, config: VisionConfig, width: int) -> None:
         super().__init__()
         self.config = config
@@ -77,4 +84,12 @@ def create_encoder(config: VisionConfig) -> timm.models.VisionTransformer:
     # Only the blocks' outputs are read, so what follows them would be dead weight.
     for name in ("norm", "fc_norm", "attn_pool"):
         setattr(encoder, name, nn.Identity())
+    encoder.role = "encoder"  # type: ignore[assignment]
     return encoder
+
+
+def with_taps(weights: Weights, old: tuple[int, ...], new: tuple[int, ...]) -> Weights:
+    """Keeps the cue mergers of the `new` taps, in their order."""
+    others = {name: each for name, each in weights.items() if not name.startswith(MERGERS)}
+    moves = ({f"{MERGERS}.{old.index(tap)}.": f"{MERGERS}.{index}."} for index, tap in enumerate(new))
+    return others | {name: each for move in moves for name, each in renamed(weights, move).items()}

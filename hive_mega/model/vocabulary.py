@@ -4,8 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hive_mega.model.traits import Split, Splittable
 
-class Vocabulary(nn.Module):
+
+class Vocabulary(Splittable):
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(size, width))
@@ -20,3 +22,6 @@ class Vocabulary(nn.Module):
         """Each target's cross-entropy, and whether it is the likeliest token."""
         logits = self.logits(hidden)
         return F.cross_entropy(logits, targets, reduction="none"), logits.argmax(-1) == targets
+
+    def splits(self) -> dict[str, Split]:
+        return {"weight": Split(0, torch.arange(len(self.weight)).view(1, -1, 1), padded=True)}

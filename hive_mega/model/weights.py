@@ -46,6 +46,16 @@ def open_safetensors(files: Iterable[Path]) -> dict[str, LazyTensor]:
     return weights
 
 
+def renamed(weights: Weights, prefixes: Mapping[str, str]) -> dict[str, LazyTensor]:
+    """Those that have one of the prefixes, with its replacement."""
+    return {
+        new + name.removeprefix(old): tensor
+        for name, tensor in weights.items()
+        for old, new in prefixes.items()
+        if name.startswith(old)
+    }
+
+
 def check_weights(weights: Weights, model: nn.Module, prefix: str = "") -> None:
     for name, parameter in model.named_parameters(prefix):
         if name not in weights:

@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hive_mega.kernels.main_grad import MainGrad
-from hive_mega.planning.placement import part_of
+from hive_mega.model.traits import Traits
 
 ALONE_ELEMENTS = 2**24  # From this size on, a collective of its own costs less than a copy into a shared one.
 
 
-def share_collectives(elements: Mapping[str, int]) -> Iterator[list[str]]:
+def share_collectives(elements: Mapping[str, int], traits: Mapping[str, Traits]) -> Iterator[list[str]]:
     """Runs of neighbouring small weights of one part of the model, and each large weight alone."""
     for _, names in groupby(
-        elements, lambda name: name if elements[name] >= ALONE_ELEMENTS else part_of(name)
+        elements, lambda name: name if elements[name] >= ALONE_ELEMENTS else traits[name].part
     ):
         yield list(names)
 

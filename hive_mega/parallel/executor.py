@@ -65,15 +65,18 @@ class Executor:
     def _backward(self, segment: Segment) -> None:
         pairs = zip(self._graphs.pop(segment), segment.outputs, strict=True)
         outputs, gradients = zip(
-            *[(output, self._values[value].grad) for output, value in pairs if value.needs_gradient],
+            *[
+                (output, _gradient(self._values[value]) if output.ndim else None)
+                for output, value in pairs
+                if value.needs_gradient
+            ],
             strict=True,
         )
         torch.autograd.backward(outputs, gradients)
 
     def _send(self, transfer: Transfer) -> None:
         value = self._values[transfer.value]
-        tensor = value.grad if transfer.gradient else value.detach()
-        assert tensor is not None
+        tensor = _gradient(value) if transfer.gradient else value.detach()
         self._sends.append(self.topology.links[transfer.target].start(dist.isend, tensor.contiguous()))
         if len(self._sends) > OPEN_SENDS:
             self._wait(self._sends.popleft())
@@ -90,6 +93,11 @@ class Executor:
     def _wait(self, work: dist.Work) -> None:
         with self.stopwatch.phase("waiting"):
             work.wait()
+
+
+def _gradient(value: Tensor) -> Tensor:
+    """A user's rule need not read all that it is given."""
+    return torch.zeros_like(value) if value.grad is None else value.grad
 
 
 def _touched(operation: Operation) -> tuple[Value, ...]:

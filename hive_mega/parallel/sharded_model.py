@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hive_mega.config import ModelConfig, TrainConfig
-from hive_mega.model.blocks import Attention
 from hive_mega.model.hive import HiveModel
+from hive_mega.model.traits import use_split_order
 from hive_mega.model.weights import KINDS, Weights
 from hive_mega.parallel.shards import Shard, shard_of
 from hive_mega.parallel.step_weights import StepWeights
@@ -30,19 +30,20 @@ class ShardedModel:
         topology: Topology,
         dtype: torch.dtype,
     ) -> None:
-        self.topology, self.placement = topology, placement
+        self.topology = topology
         self.model = HiveModel.on_meta(config)  # What other stages run stays on the meta device.
         self.shapes = {name: tuple(parameter.shape) for name, parameter in self.model.named_parameters()}
-        self.trained = {name for name in self.shapes if train.trains(name)}
-        own = [name for name in self.shapes if topology.place.stage in placement.stages_of(name)]
+        self.traits = self.model.traits()
+        self.trained = {name for name, traits in self.traits.items() if traits.trains(train)}
+        self.stages = {name: placement.stages_of(each.part, each.block) for name, each in self.traits.items()}
+        own = [name for name in self.shapes if topology.place.stage in self.stages[name]]
         self.shards = {name: self.shard(name, topology.place.tensor_rank) for name in own}
         self.parameters = {name: self._allocate(name, dtype) for name in own}
-        for attention in (module for module in self.model.modules() if isinstance(module, Attention)):
-            attention.rows_apart = True
+        use_split_order(self.model)
         if topology.layout.tensor > 1:
             split_model(self.model, topology.tensor_group)
         trained = {name: parameter for name, parameter in self.parameters.items() if name in self.trained}
-        self.zero = Zero3(trained, train, topology, dtype)
+        self.zero = Zero3(trained, self.traits, train, topology, dtype)
         self.weights = StepWeights(self.model, self.zero)
         copies = [name for name in trained if self.shards[name].index is None]
         self._copied_gradients = self.zero.gradient_runs(copies)
@@ -50,14 +51,10 @@ class ShardedModel:
         # Frozen weights keep their fp32 values on the host, so that a stage hands them on unrounded.
         self._frozen_pieces: dict[str, Tensor] = {}
         # For each weight that a second stage holds too, that stage.
-        self._tied = {
-            name: stage for name in trained for stage in placement.stages_of(name) - {topology.place.stage}
-        }
+        self._tied = {name: stage for name in trained for stage in self.stages[name] - {topology.place.stage}}
 
     def shard(self, name: str, tensor_rank: int) -> Shard:
-        return shard_of(
-            name, self.shapes[name], self.model.config.backbone, tensor_rank, self.topology.layout.tensor
-        )
+        return shard_of(self.shapes[name], self.traits[name].split, tensor_rank, self.topology.layout.tensor)
 
     def kinds(self, name: str) -> tuple[str, ...]:
         return KINDS if name in self.trained else KINDS[:1]
@@ -111,7 +108,7 @@ class ShardedModel:
 
     def _holds_first_copy(self, name: str) -> bool:
         place = self.topology.place
-        first_stage = place.stage == min(self.placement.stages_of(name))
+        first_stage = place.stage == min(self.stages[name])
         return first_stage and (self.shards[name].index is not None or place.tensor_rank == 0)
 
     def _allocate(self, name: str, dtype: torch.dtype) -> nn.Parameter:

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hive_mega.config import FP8_ALIGNMENT, BackboneConfig
-from hive_mega.model.blocks import pairs_apart
+from hive_mega.model.traits import Split
 from hive_mega.model.weights import LazyTensor
 from hive_mega.planning.placement import split_evenly
 
@@ -57,36 +56,15 @@ class Shard:
         return block.flatten()[piece.start - rows.start * row : piece.stop - rows.start * row]
 
 
-def shard_of(name: str, shape: tuple[int, ...], backbone: BackboneConfig, rank: int, ranks: int) -> Shard:
-    """Attention splits by whole heads and the MLP by FP8-aligned units, unevenly where they must.
-
-    Even on one rank, the rows for queries and keys are reordered, as `Attention.rows_apart` says.
-    """
-    if name.startswith("vision.") or (ranks == 1 and not name.endswith("Wqkv.weight")):
+def shard_of(shape: tuple[int, ...], split: Split | None, rank: int, ranks: int) -> Shard:
+    """Unevenly where it must be. Even a lone rank takes the entries in the split's order."""
+    if split is None or (ranks == 1 and split.entries.flatten().diff().eq(1).all()):
         return Shard(shape)
-
-    def share(count: int, unit: int, copies: int = 1) -> Tensor:
-        own = split_evenly(count // unit, ranks)[rank]
-        return (
-            torch.arange(copies)[:, None] * count + torch.arange(own.start * unit, own.stop * unit)
-        ).flatten()
-
-    aligned = backbone.mlp_width % FP8_ALIGNMENT == 0 and backbone.mlp_width >= FP8_ALIGNMENT * ranks
-    mlp_unit = FP8_ALIGNMENT if aligned else 1
-    match name.split(".")[-3:]:
-        case ["attn", "Wqkv", "weight"]:
-            heads = share(backbone.width, backbone.head_dim, copies=3).view(3, -1, backbone.head_dim)
-            return Shard(shape, 0, torch.cat([pairs_apart(heads[:2]), heads[2:]]).flatten())
-        case [_, "attn", "qk_bias"]:
-            return Shard(shape, 2, share(backbone.heads, 1))
-        case ["attn", "proj", "weight"]:
-            return Shard(shape, 1, share(backbone.width, backbone.head_dim))
-        case ["mlp", "fc", "weight"]:
-            return Shard(shape, 0, share(backbone.mlp_width, mlp_unit, copies=2))
-        case ["mlp", "proj", "weight"]:
-            return Shard(shape, 1, share(backbone.mlp_width, mlp_unit))
-        case ["vocabulary", "weight"]:  # Megatron's loss needs equal shards.
-            rows = math.ceil(shape[0] / ranks)
-            index = torch.arange(shape[0])[rank * rows : (rank + 1) * rows]
-            return Shard(shape, 0, index, padding_rows=rows - len(index))
-    return Shard(shape)
+    units = split.entries.shape[1]
+    if split.padded:
+        size = math.ceil(units / ranks)
+        index = split.entries[:, rank * size : (rank + 1) * size].flatten()
+        return Shard(shape, split.dim, index, padding_rows=size - len(index))
+    group = split.multiple if units % split.multiple == 0 and units >= split.multiple * ranks else 1
+    own = split_evenly(units // group, ranks)[rank]
+    return Shard(shape, split.dim, split.entries[:, own.start * group : own.stop * group].flatten())

@@ -10,25 +10,25 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from itertools import count
 
-from torch import nn
-
+from hive_mega.config.anatomy import Part
 from hive_mega.kernels.linear import ResidentLinear
 from hive_mega.kernels.resident import resident_layers
+from hive_mega.model.hive import HiveModel
 from hive_mega.parallel.stopwatch import Stopwatch
 from hive_mega.parallel.zero import Zero3
 from hive_mega.planning.timetable import Compute, Operation
 
-PARTS_OF_SEGMENT = {
+PARTS_OF_SEGMENT: dict[str, tuple[Part, ...]] = {
     "vision": ("vision",),
     "prelude": ("vocabulary", "prelude"),
-    "drive": ("adapter_input",),
-    "core": ("adapter_state", "core"),
-    "coda": ("final_norm", "coda", "vocabulary"),
+    "drive": ("drive",),
+    "core": ("entry", "core", "rule"),
+    "coda": ("norm", "coda", "vocabulary"),
 }
 GATHER_ORDER = tuple(dict.fromkeys(part for parts in PARTS_OF_SEGMENT.values() for part in parts))
-REDUCTION_ORDER = (
-    *("coda", "final_norm", "adapter_state", "core"),
-    *("adapter_input", "prelude", "vocabulary", "vision"),
+REDUCTION_ORDER: tuple[Part, ...] = (
+    *("coda", "norm", "rule", "entry", "core"),
+    *("drive", "prelude", "vocabulary", "vision"),
 )
 # The coda's gradients are ready long before the others. They wait until only so many rounds are left: by
 # then the replicas are level, and none spins for another. On a ring they wait for the core's last round.
@@ -36,7 +36,7 @@ ROUNDS_BESIDE_CODA = 2
 
 
 class StepWeights:
-    def __init__(self, model: nn.Module, zero: Zero3) -> None:
+    def __init__(self, model: HiveModel, zero: Zero3) -> None:
         self._model, self._buckets = model, zero.buckets
         self._is_stale = True
 
@@ -69,7 +69,7 @@ class StepWeights:
             parts = PARTS_OF_SEGMENT[op.segment.part]
             for part in (part for part in parts if part in unready):
                 self._finish_gather(part, stopwatch)
-                for layer in self._layers[part]:
+                for layer in self._layers.get(part, ()):
                     layer.prepare(backward)
                 unready.remove(part)
             yield
@@ -91,8 +91,8 @@ class StepWeights:
                 bucket.finish_reduction()
 
     @cached_property
-    def _layers(self) -> dict[str, list[ResidentLinear]]:
-        return {part: resident_layers(self._model.get_submodule(part)) for part in GATHER_ORDER}
+    def _layers(self) -> dict[Part, list[ResidentLinear]]:
+        return {part: resident_layers(module) for part, module in self._model.parts().items()}
 
     def _start_gathers(self) -> None:
         for part in GATHER_ORDER if self._is_stale else ():
@@ -100,18 +100,18 @@ class StepWeights:
                 bucket.start_gather()
         self._is_stale = False
 
-    def _finish_gather(self, part: str, stopwatch: Stopwatch) -> None:
+    def _finish_gather(self, part: Part, stopwatch: Stopwatch) -> None:
         with stopwatch.phase("communication"):
             for bucket in self._buckets[part]:
                 bucket.finish_gather()
 
-    def _settle(self, part: str) -> None:
+    def _settle(self, part: Part) -> None:
         for bucket in self._buckets[part]:
             for gradient, _ in bucket.gradients:
                 gradient.settle()
 
 
-def _completions(computes: list[Compute], on_ring: bool) -> dict[str, int]:
+def _completions(computes: list[Compute], on_ring: bool) -> dict[Part, int]:
     """For each part, the index of the computation after which its reduction may start."""
     back = [(turn, op.segment.part) for turn, op in enumerate(computes) if op.backward]
     last = dict.fromkeys(REDUCTION_ORDER, len(computes) if not back else 0)

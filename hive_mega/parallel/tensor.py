@@ -12,12 +12,12 @@ from megatron.core.tensor_parallel import (
 )
 from torch import Tensor, nn
 
-from hive_mega.model.blocks import Block
 from hive_mega.model.hive import HiveModel
+from hive_mega.model.traits import Splittable
 
 
-class Split(nn.Module):
-    """An attention or MLP whose weights are shards: its input goes to all ranks, and their outputs add up."""
+class Summed(nn.Module):
+    """A module whose weights are shards: its input goes to all ranks, and their outputs add up."""
 
     def __init__(self, inner: nn.Module, group: dist.ProcessGroup) -> None:
         super().__init__()
@@ -53,8 +53,8 @@ class SplitVocabulary(VocabParallelEmbedding):
 
 def split_model(model: HiveModel, group: dist.ProcessGroup) -> None:
     """The model's parameters must already have their shards' shapes."""
-    for block in [module for module in model.modules() if isinstance(module, Block)]:
-        for name in ("attn", "mlp"):
-            block.set_submodule(name, Split(block.get_submodule(name), group))
     vocabulary = SplitVocabulary(model.vocabulary.weight, model.config.backbone.vocab_rows, group)
     model.set_submodule("vocabulary", vocabulary)
+    for name, module in list(model.named_modules()):
+        if isinstance(module, Splittable):
+            model.set_submodule(name, Summed(module, group))

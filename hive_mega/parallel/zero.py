@@ -17,15 +17,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hive_mega.config import TrainConfig
+from hive_mega.config.anatomy import Part
 from hive_mega.errors import UserError
 from hive_mega.kernels.main_grad import attach_main_grad
+from hive_mega.model.traits import Traits
 from hive_mega.parallel.buckets import Bucket, share_collectives
 from hive_mega.parallel.topology import Topology
-from hive_mega.planning.placement import part_of
 
-GROUP_ELEMENTS = (
-    2**27
-)  # Of a rank. DeepSpeed copies a group while it starts, so this bounds the memory for it.
+# Of a rank. DeepSpeed copies a group while it starts, so this bounds the memory for it.
+GROUP_ELEMENTS = 2**27
 ALIGNED_ELEMENTS = 64
 
 
@@ -33,6 +33,7 @@ class Zero3:
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
+        traits: Mapping[str, Traits],
         config: TrainConfig,
         topology: Topology,
         dtype: torch.dtype,
@@ -41,7 +42,8 @@ class Zero3:
         self._clip, self._replicas = config.clip, topology.replica_group
         # Starting an engine is a collective of all ranks, so a stage with nothing to train has one too.
         held = self.parameters or {"idle": nn.Parameter(torch.zeros(1, device=topology.device, dtype=dtype))}
-        groups = parameter_groups(held, config, self._replicas.size())
+        groups = parameter_groups(parameters, traits, config, self._replicas.size())
+        groups = groups or [{"names": ["idle"], "lr_factor": 1}]
         shapes = {name: parameter.shape for name, parameter in held.items()}
         stand_ins = {name: self._stand_in(parameter) for name, parameter in held.items()}
         for group in groups:
@@ -62,10 +64,10 @@ class Zero3:
         for name, stand_in in stand_ins.items():
             index, first, count = engine.optimizer.grad_position[engine.optimizer.get_param_id(stand_in)]
             self._places[name] = index, slice(first, first + count)
-        self.buckets: dict[str, list[Bucket]] = defaultdict(list)  # By part of the model.
+        self.buckets: dict[Part, list[Bucket]] = defaultdict(list)
         for group in groups if self.parameters else []:
-            for names in share_collectives({name: shapes[name].numel() for name in group["names"]}):
-                self.buckets[part_of(names[0])].append(self._create_bucket(names, shapes))
+            for names in share_collectives({name: shapes[name].numel() for name in group["names"]}, traits):
+                self.buckets[traits[names[0]].part].append(self._create_bucket(names, shapes))
 
     def gradient_piece(self, name: str) -> Tensor:
         """A view of this rank's reduced gradient. It is on the host if the optimizer is offloaded."""
@@ -151,14 +153,14 @@ class Zero3:
 
 
 def parameter_groups(
-    parameters: Mapping[str, Tensor], config: TrainConfig, replicas: int
+    parameters: Mapping[str, Tensor], traits: Mapping[str, Traits], config: TrainConfig, replicas: int
 ) -> list[dict[str, Any]]:
     """The `names` of each become one flat group. apex's FusedAdam counts a step whenever it meets one."""
     groups: list[dict[str, Any]] = []
     filling: dict[tuple[float, float], list[str]] = {}
-    for name, parameter in parameters.items():
-        decay = config.weight_decay * (parameter.ndim > 1 and name.endswith(".weight"))
-        factor = config.vision_lr_factor if name.startswith("vision.") else 1.0
+    for name in parameters:
+        decay = config.weight_decay * traits[name].decays
+        factor = config.vision_lr_factor if traits[name].part == "vision" else 1.0
         members = filling.get((decay, factor))
         if members is None or sum(parameters[each].numel() for each in members) >= GROUP_ELEMENTS * replicas:
             members = filling[decay, factor] = []

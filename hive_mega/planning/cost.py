@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from hive_mega.config import PATCHES_PER_TOKEN_SIDE, BackboneConfig, VisionConfig
+from hive_mega.config.anatomy import BackboneCost
 from hive_mega.planning.order import Lengths
 
 Count = TypeVar("Count", float, np.ndarray)
@@ -29,6 +30,7 @@ class CostModel:
     """Each method gives a forward pass; `backward` and `encoder_backward` are multiples of it."""
 
     backbone: BackboneConfig
+    backbone_cost: BackboneCost
     vision: VisionConfig
     grad_window: int
     trains_backbone: bool
@@ -45,12 +47,11 @@ class CostModel:
         return 2 if self.trains_encoder else 0
 
     def block(self, tokens: Count, squared_lengths: Count) -> Count:
-        width = self.backbone.width
-        attention = 2 * width * squared_lengths * self.slowness.attention
-        return 2 * tokens * width * (4 * width + 3 * self.backbone.mlp_width) + attention
+        attention = 2 * self.backbone_cost.query_width * squared_lengths * self.slowness.attention
+        return 2 * tokens * self.backbone_cost.block_elements + attention
 
     def adapter_half(self, tokens: Count) -> Count:
-        return 2 * tokens * self.backbone.width**2
+        return 2 * tokens * self.backbone_cost.adapter_elements
 
     def head(self, supervised: Count) -> Count:
         return 2 * supervised * self.backbone.width * self.backbone.vocab_rows * self.slowness.head

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hive_mega.config import PATCHES_PER_TOKEN_SIDE, Config
+from hive_mega.config.anatomy import BackboneCost, Role
 from hive_mega.planning.layout import Layout
 from hive_mega.planning.placement import Placement
 
 LOGIT_BYTES = 2**30  # A chunk of them, with its gradient.
 OUTSIDE_BYTES = 3 * 2**30  # What torch does not count: the CUDA context and NCCL's buffers.
 OPEN_SENDS = 16  # At most. Each keeps its tensor alive until it is waited for.
+RULE_STATES = 6  # What a gate keeps for its backward pass, with some to spare.
 USABLE_SHARE = 0.96  # Of a device, for a plan that fills it. The rest is for error and fragments.
 
 
@@ -18,6 +20,7 @@ class Activations:
     """In bytes. The widths are those that torch saves, as seen on the null GPU."""
 
     config: Config
+    backbone_cost: BackboneCost
     layout: Layout
 
     @property
@@ -27,19 +30,20 @@ class Activations:
 
     @property
     def per_round_token(self) -> float:
-        """The state that enters the adapter, and in FP8 its cast."""
-        return self.state * (1.5 if self.config.precision == "fp8" else 1)
+        """The state that enters the adapter, in FP8 its cast, and an allowance for a user's rule."""
+        rule = RULE_STATES * bool(self.config.model.rule)
+        return self.state * (rule + (1.5 if self.config.precision == "fp8" else 1))
 
     @cached_property
     def per_block_token(self) -> float:
-        config, backbone = self.config, self.config.model.backbone
+        config, backbone, cost = self.config, self.config.model.backbone, self.backbone_cost
         if config.train.recompute == "full":
             return self.state
         # Of each product's input: none under frozen weights, and half as many bytes in FP8.
         kept_input = config.train.trains_backbone * (0.5 if config.precision == "fp8" else 1)
-        whole = (3 if config.compile else 4) + kept_input
-        split = 4 + kept_input * (config.precision == "fp8")
-        attention = backbone.width * (whole + split / self.layout.tensor)
+        whole = backbone.width * (cost.norms - config.compile + kept_input)
+        split = 2 * cost.key_width + cost.query_width * (2 + kept_input * (config.precision == "fp8"))
+        attention = whole + split / self.layout.tensor
         mlp = (
             backbone.width * kept_input
             + backbone.mlp_width * (2 + kept_input + (not config.compile)) / self.layout.tensor
@@ -50,7 +54,8 @@ class Activations:
     def deferred_share(self) -> float:
         """Of that, what FP8's weight gradients keep until the micro-batch's last backward pass."""
         config, backbone = self.config, self.config.model.backbone
-        terms = 4 * backbone.width + (4 * backbone.width + 3 * backbone.mlp_width) / self.layout.tensor
+        split = 2 * (self.backbone_cost.query_width + self.backbone_cost.key_width) + 3 * backbone.mlp_width
+        terms = 4 * backbone.width + split / self.layout.tensor
         defers = config.defers_fp8_gradients(on_gpu=True) and config.train.trains_backbone
         return defers * terms / self.per_block_token
 
@@ -83,6 +88,7 @@ class StageWeights:
     """Counts of a rank's elements. Norms, biases and position embeddings are too few to matter."""
 
     config: Config
+    backbone_cost: BackboneCost
     layout: Layout
     placement: Placement
     stage: int
@@ -93,16 +99,16 @@ class StageWeights:
         backbone, placement = self.config.model.backbone, self.placement
         spans = [*placement.core, *placement.coda, (placement.prelude, range(backbone.prelude_blocks))]
         blocks = sum(len(blocks) for stage, blocks in spans if stage == self.stage)
-        block = backbone.width * (4 * backbone.width + 3 * backbone.mlp_width) / self.layout.tensor
-        return blocks * block + 2 * backbone.width**2 * (self.stage == placement.core[0].stage)
+        adapter = 2 * self.backbone_cost.adapter_elements * (self.stage in placement.stages_of("entry"))
+        return blocks * self.backbone_cost.block_elements / self.layout.tensor + adapter
 
     @cached_property
     def elements(self) -> float:
-        return sum(self._by_part.values())
+        return sum(self._by_role.values())
 
     @cached_property
     def trained(self) -> float:
-        return sum(count for name, count in self._by_part.items() if self.config.train.trains(name))
+        return sum(count for role, count in self._by_role.items() if self.config.train.trains(role))
 
     @cached_property
     def device_bytes(self) -> float:
@@ -110,21 +116,24 @@ class StageWeights:
         whole = config.element_bytes * self.elements + 2 * config.uses_fp8 * self.matrices + 4 * self.trained
         partitions = config.element_bytes * (replicas > 1) + 16 * (not config.train.offload)
         # The embedding's and the head's gradient, before they reach the total.
-        passing = 2 * config.element_bytes * self._by_part["vocabulary."] * config.train.trains_backbone
+        passing = 2 * config.element_bytes * self._vocabulary * config.train.trains_backbone
         return whole + partitions * self.trained / replicas + passing + LOGIT_BYTES
 
     def room(self, memory_bytes: float) -> float:
         """For activations."""
         return USABLE_SHARE * memory_bytes - OUTSIDE_BYTES - self.device_bytes
 
+    @property
+    def _vocabulary(self) -> float:
+        backbone, embeds = self.config.model.backbone, self.stage in self.placement.stages_of("vocabulary")
+        return embeds * backbone.vocab_rows * backbone.width / self.layout.tensor
+
     @cached_property
-    def _by_part(self) -> dict[str, float]:
+    def _by_role(self) -> dict[Role, float]:
         backbone, vision = self.config.model.backbone, self.config.model.vision
         sees, joined = self.stage == self.placement.vision, PATCHES_PER_TOKEN_SIDE**2 * vision.width
-        embeds = self.stage in self.placement.stages_of("vocabulary.weight")
         return {
-            "vision.encoder.": sees * vision.blocks * 12 * vision.width**2,
-            "vision.mergers.": sees * (1 + len(vision.taps)) * joined * (joined + backbone.width),
-            "vocabulary.": embeds * backbone.vocab_rows * backbone.width / self.layout.tensor,
-            "core.": self.matrices,
+            "encoder": sees * vision.blocks * 12 * vision.width**2,
+            "connector": sees * (1 + len(vision.taps)) * joined * (joined + backbone.width),
+            "backbone": self._vocabulary + self.matrices,
         }

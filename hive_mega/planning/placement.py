@@ -5,6 +5,7 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 from hive_mega.config import BackboneConfig
+from hive_mega.config.anatomy import Part
 from hive_mega.planning.cost import CostModel
 
 
@@ -13,11 +14,6 @@ def split_evenly(count: int, parts: int) -> list[range]:
     return [
         range(start, stop) for start, stop in pairwise(count * part // parts for part in range(parts + 1))
     ]
-
-
-def part_of(parameter: str) -> str:
-    """The model's child that holds it."""
-    return parameter.partition(".")[0]
 
 
 class StageBlocks(NamedTuple):
@@ -30,21 +26,21 @@ class Placement:
     stages: int
     vision: int
     prelude: int  # With the embedding.
-    core: tuple[StageBlocks, ...]  # The ring. Its first stage has the adapter.
+    core: tuple[StageBlocks, ...]  # The ring. Its first stage has the adapter, and its last any rule.
     # The final norm runs before the first and after the last, which has the head.
     coda: tuple[StageBlocks, ...]
 
-    def stages_of(self, parameter: str) -> set[int]:
-        part, index = parameter.split(".")[:2]
+    def stages_of(self, part: Part, block: int | None = None) -> set[int]:
         if part in ("core", "coda"):
-            return {span.stage for span in getattr(self, part) if int(index) in span.blocks}
+            return {span.stage for span in getattr(self, part) if block in span.blocks}
         return {
             "vision": {self.vision},
             "vocabulary": {self.prelude, self.coda[-1].stage},
             "prelude": {self.prelude},
-            "adapter_state": {self.core[0].stage},
-            "adapter_input": {self.core[0].stage},
-            "final_norm": {self.coda[0].stage, self.coda[-1].stage},
+            "drive": {self.core[0].stage},
+            "entry": {self.core[0].stage},
+            "rule": {self.core[-1].stage},
+            "norm": {self.coda[0].stage, self.coda[-1].stage},
         }[part]
 
 

@@ -1,6 +1,5 @@
 """The plan of a step. Every rank derives the same one from the length index, with no communication."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hive_mega.config import Config
+from hive_mega.config.anatomy import BackboneCost
 from hive_mega.planning.balance import balance, packings
 from hive_mega.planning.cost import CostModel
 from hive_mega.planning.hardware import Hardware, Speeds
@@ -69,6 +69,7 @@ class Budget(NamedTuple):
 class Planner:
     cost: CostModel
     activations: Activations
+    weights: list[StageWeights]
     placement: Placement
     speeds: Speeds
     replicas: int
@@ -126,10 +127,13 @@ class Planner:
         return batches
 
 
-def create_planner(config: Config, layout: Layout, hardware: Hardware) -> Planner:
+def create_planner(
+    config: Config, backbone_cost: BackboneCost, layout: Layout, hardware: Hardware
+) -> Planner:
     model, depth, data = config.model, config.depth, config.data
     cost = CostModel(
         model.backbone,
+        backbone_cost,
         model.vision,
         depth.grad_window,
         config.train.trains_backbone,
@@ -141,17 +145,19 @@ def create_planner(config: Config, layout: Layout, hardware: Hardware) -> Planne
         mean_depth = depth.fixed or depth.mean + 1
         placement = ring_placement(cost, layout.stages, mean_depth, data.max_tokens // 2, data.max_tiles + 1)
     speeds = Speeds(hardware, layout, row_bytes=model.backbone.width * config.element_bytes)
-    activations = Activations(config, layout)
-    stages = (StageWeights(config, layout, placement, stage) for stage in range(layout.stages))
-    budget = _budget(config, activations, layout.stages, hardware, stages)
-    return Planner(cost, activations, placement, speeds, layout.replicas, budget)
+    activations = Activations(config, backbone_cost, layout)
+    weights = [
+        StageWeights(config, backbone_cost, layout, placement, stage) for stage in range(layout.stages)
+    ]
+    budget = _budget(config, activations, hardware, weights)
+    return Planner(cost, activations, weights, placement, speeds, layout.replicas, budget)
 
 
 def _budget(
-    config: Config, activations: Activations, stages: int, hardware: Hardware, weights: Iterable[StageWeights]
+    config: Config, activations: Activations, hardware: Hardware, weights: list[StageWeights]
 ) -> Budget:
     # A stage holds fewer weights and gradients than a whole replica, and activations may take their room.
-    in_flight, per_token = 2 - 1 / stages, activations.per_token
+    in_flight, per_token = 2 - 1 / len(weights), activations.per_token
     most_per_token = per_token + activations.per_tile / config.model.vision.tokens_per_tile
     tokens: float = config.train.micro_batch_tokens or hardware.most_tokens
     as_counted = Budget(tokens, 0, in_flight * tokens * most_per_token)

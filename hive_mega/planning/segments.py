@@ -11,7 +11,7 @@ from hive_mega.planning.micro_batch import MicroBatch
 from hive_mega.planning.placement import Placement
 
 # `drive` is the adapter's product with e and the cues, which all rounds share.
-Part = Literal["vision", "prelude", "drive", "core", "coda"]
+Kind = Literal["vision", "prelude", "drive", "core", "coda"]
 # By whether they enter inside the gradient window. The others travel apart, and no graph is built for them.
 CUE_NAMES = {False: "early_cues", True: "trained_cues"}
 
@@ -35,7 +35,7 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Segment:
-    part: Part
+    part: Kind
     micro_batch: int
     stage: int
     inputs: tuple[Value, ...]
@@ -102,20 +102,25 @@ class SegmentBuilder:
         return Segment("drive", self.index, self.placement.core[0].stage, inputs, outputs, cost)
 
     def _core(self, drives: tuple[Value, ...]) -> Iterator[Segment]:
-        state: tuple[Value, ...] = ()
+        core, has_rule = self.placement.core, bool(self.activations.config.model.rule)
+        passed: tuple[Value, ...] = ()
         for round in range(self.batch.rounds):
             samples, gradient = self.batch.active(round), self.trains and self.batch.carries_gradient(round)
             tokens = self.batch.bounds[samples]
-            for stage, blocks in self.placement.core:
-                inputs, cost = state, self._block_cost(len(blocks), samples, gradient)
-                if blocks.start == 0:
+            # A rule needs the state where the iteration ends, which on a ring is another stage.
+            needs_gradient = any(value.needs_gradient for value in passed)
+            for_rule = (Value("state", tokens, needs_gradient),) if has_rule and len(core) > 1 else ()
+            for span in core:
+                inputs, cost = passed, self._block_cost(len(span.blocks), samples, gradient)
+                passed = (Value("state" if span is core[-1] else "midway", tokens, gradient),)
+                outputs: tuple[Value, ...] = passed
+                if span is core[0]:
                     kept = cost.kept + gradient * tokens * self.activations.per_round_token
-                    inputs, cost = (
-                        inputs + drives,
-                        cost._replace(whole_flop=self.costs.adapter_half(tokens), kept=kept),
-                    )
-                state = (Value("state", tokens, gradient),)
-                yield Segment("core", self.index, stage, inputs, state, cost, blocks, round)
+                    cost = cost._replace(whole_flop=self.costs.adapter_half(tokens), kept=kept)
+                    inputs, outputs = inputs + drives, outputs + for_rule
+                elif span is core[-1]:
+                    inputs += for_rule
+                yield Segment("core", self.index, span.stage, inputs, outputs, cost, span.blocks, round)
 
     def _coda(self, state: tuple[Value, ...]) -> Iterator[Segment]:
         for stage, blocks in self.placement.coda:

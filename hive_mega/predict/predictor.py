@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from hive_mega.config import Config
+from hive_mega.job.planner import planner_for
 from hive_mega.planning.depths import draw_depths
 from hive_mega.planning.hardware import Hardware
 from hive_mega.planning.layout import Layout
 from hive_mega.planning.memory import OUTSIDE_BYTES, StageWeights
 from hive_mega.planning.order import Lengths
-from hive_mega.planning.plan import ReplicaPlan, create_planner
+from hive_mega.planning.plan import ReplicaPlan
 from hive_mega.planning.timetable import Compute, Timetable
 
 UPDATE_BYTES = 55  # Memory traffic per trained element: its gradient's copy, the norm, clipping and AdamW.
@@ -37,10 +38,8 @@ class Prediction:
 class Predictor:
     def __init__(self, config: Config, layout: Layout, hardware: Hardware) -> None:
         self.config, self.layout, self.hardware = config, layout, hardware
-        self.planner = create_planner(config, layout, hardware)
-        self.weights = [
-            StageWeights(config, layout, self.planner.placement, stage) for stage in range(layout.stages)
-        ]
+        self.planner = planner_for(config, layout, hardware)
+        self.weights = self.planner.weights
 
     def predict(
         self, batches: Sequence[Lengths], first_step: int = 1, replicas: int | None = None

@@ -40,3 +40,5 @@ def accelerate(model: HiveModel, products: Products, recompute: Recompute, compi
     if compiled and isinstance(products, Fp8Products):
         compile_in_place(model.adapter_state)
         compile_in_place(model.adapter_input)
+    if compiled and model.rule:
+        compile_in_place(model.rule)

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hive_mega.config import BackboneConfig
 from hive_mega.errors import UserError
@@ -11,7 +11,9 @@ from hive_mega.kernels.compiling import compile_in_place
 from hive_mega.kernels.linear import Products
 from hive_mega.kernels.main_grad import attach_main_grad
 from hive_mega.kernels.resident import make_resident, resident_layers
-from hive_mega.model.blocks import Block, PackedContext, rotation_at
+from hive_mega.model.backbones import backbone_of
+from hive_mega.model.contexts import PackedContext
+from hive_mega.model.traits import use_split_order
 
 MAX_RELATIVE_ERROR = 0.15  # Sound FP8 products stay below 0.08.
 # Two samples, and a token count that is not aligned. The kernels are tuned for it, and then train.
@@ -24,13 +26,13 @@ def check_fp8_kernels(
     bounds = BOUNDS[device.type]
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), device:
         torch.manual_seed(0)
-        plain = Block(backbone).bfloat16()
-        plain.attn.rows_apart = True  # As in training.
+        plain = backbone_of(backbone).block().bfloat16()
+        use_split_order(plain)  # As in training.
         x, upstream = torch.randn(2, bounds[-1], backbone.width, dtype=torch.bfloat16)
-        rotation = rotation_at(torch.arange(bounds[-1]), backbone)
+        rotation = backbone_of(backbone).rotation(torch.arange(bounds[-1]))
         context = PackedContext(rotation, torch.tensor(bounds, dtype=torch.int32), bounds[-1])
 
-    def results(block: Block, in_fp8: bool) -> dict[str, Tensor | None]:
+    def results(block: nn.Module, in_fp8: bool) -> dict[str, Tensor | None]:
         gradients = {name: attach_main_grad(parameter) for name, parameter in block.named_parameters()}
         if in_fp8:
             make_resident(block, products)

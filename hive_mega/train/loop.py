@@ -14,10 +14,10 @@ from hive_mega.checkpoint.saver import Checkpointer
 from hive_mega.cluster.signals import children_shielded, stop_requested
 from hive_mega.cluster.watchdog import Watchdog
 from hive_mega.errors import UserError
+from hive_mega.job.planner import planner_for
 from hive_mega.job.preparation import Job
 from hive_mega.parallel.topology import Topology
 from hive_mega.planning.hardware import Hardware, typical_hardware
-from hive_mega.planning.plan import create_planner
 from hive_mega.train.divergence import find_divergence
 from hive_mega.train.feed import Feed, Prefetcher, Work
 from hive_mega.train.logging.metrics import plan_metrics, speed_metrics
@@ -34,7 +34,7 @@ class Training:
 
     def __init__(self, job: Job, topology: Topology) -> None:
         self.job, self.config, self.topology, self.steps = job, job.config, topology, job.steps
-        self.planner = create_planner(job.config, job.layout, _hardware(job, topology))
+        self.planner = planner_for(job.config, job.layout, _hardware(job, topology))
         self.feed = Feed(job.corpus, self.planner, topology.place.replica, job.config)
         self.prefetcher = Prefetcher(self.feed, topology.device)
         with children_shielded():

@@ -1,17 +1,18 @@
-"""What each segment computes: HiveModel.forward's function, on packed samples of different depths."""
+"""What each segment computes: the model's steps, on packed samples of different depths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import groupby
+from itertools import groupby, repeat
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from hive_mega.kernels.attention import takes_flash
-from hive_mega.model.blocks import PackedContext, rotation_at
-from hive_mega.model.hive import HiveModel
+from hive_mega.model.contexts import Contexts, PackedContext
+from hive_mega.model.hive import HiveModel, Placed
 from hive_mega.planning.micro_batch import Cue, MicroBatch
 from hive_mega.planning.segments import CUE_NAMES, Segment
 from hive_mega.train.packing import PackedTensors
@@ -38,9 +39,8 @@ class PackedPass:
             case "vision":
                 return self._vision()
             case "prelude":
-                visual_tokens = inputs[0] if inputs else None
-                embedded = self.model.embed(self.tensors.input_ids, self.tensors.image_rows, visual_tokens)
-                return [self.model.prelude(embedded, self._context(len(self.batch.members)))]
+                visual_tokens = Placed(self.tensors.image_rows, inputs[0]) if inputs else None
+                return [self.model.embed(self.tensors.input_ids, visual_tokens, self._contexts())]
             case "drive":
                 return [
                     self._drive(x, value.needs_gradient)
@@ -48,17 +48,20 @@ class PackedPass:
                 ]
             case "core":
                 named = {value.name: x for value, x in zip(segment.inputs, inputs, strict=True)}
-                return [self._core(segment, named)]
+                return self._iterate(segment, named)
             case "coda":
-                return [self._coda(segment.blocks, *inputs)]
+                x = self.model.read_out(inputs[0], self._contexts(), self.tensors.scored_rows, segment.blocks)
+                return [self._loss(x) if self.model.coda.ends_with(segment.blocks) else x]
 
-    def _context(self, samples: int) -> PackedContext:
+    def _contexts(self, round: int | None = None) -> Contexts:
+        """For the samples that have joined the loop by that round, or for all."""
+        samples = len(self.batch.members) if round is None else self.batch.active(round)
         rotation = self._rotation[: self.batch.bounds[samples]]
-        return PackedContext(rotation.detach(), self._bounds[: samples + 1].detach(), self.longest)
+        return repeat(PackedContext(rotation.detach(), self._bounds[: samples + 1].detach(), self.longest))
 
     @cached_property
     def _rotation(self) -> Tensor:
-        return rotation_at(self.tensors.positions, self.model.config.backbone)
+        return self.model.backbone.rotation(self.tensors.positions)
 
     @cached_property
     def _bounds(self) -> Tensor:
@@ -87,43 +90,36 @@ class PackedPass:
         return outputs
 
     def _drive(self, x: Tensor, needs_gradient: bool) -> Tensor:
-        """The adapter is linear, so e and each cue pass its input half once, and are added afterwards."""
         with torch.set_grad_enabled(needs_gradient):
-            return self.model.adapter_input(x)
+            return self.model.drive(x)
 
-    def _core(self, segment: Segment, inputs: dict[str, Tensor]) -> Tensor:
-        x = self._enter_round(segment.round, inputs) if segment.blocks.start == 0 else inputs["state"]
-        context = self._context(self.batch.active(segment.round))
-        for index in segment.blocks:
-            x = self.model.core[index](x, context)
-        return x
+    def _iterate(self, segment: Segment, inputs: Any) -> list[Tensor]:
+        """`inputs` has, by name, only what this stage's share of the iteration reads."""
+        round, state, drive, cues = segment.round, inputs.get("state"), inputs.get("embedded"), []
+        if segment.blocks.start == 0:
+            state = self._joined(state, round)
+            drive, cues = drive[: len(state)], list(self._entering_cues(round, inputs))
+        x = self.model.iterate(
+            state, drive, cues, self._contexts(round), segment.blocks, inputs.get("midway")
+        )
+        return [x, state][: len(segment.outputs)]
 
-    def _enter_round(self, round: int, inputs: dict[str, Tensor]) -> Tensor:
-        batch, device = self.batch, self.tensors.input_ids.device
-        states = [inputs["state"]] if round else []
+    def _joined(self, state: Tensor | None, round: int) -> Tensor:
+        """With s_0 of the samples that join the loop in this round."""
+        batch, device, states = self.batch, self.tensors.input_ids.device, [] if state is None else [state]
         for member in batch.members[batch.active(round - 1) : batch.active(round)]:
             generator = torch.Generator(device).manual_seed(self.state_seed(member.slot))
             states.append(self.model.draw_state((member.tokens,), generator))
-        state = torch.cat(states) if len(states) > 1 else states[0]
-        x = self.model.adapter_state(state) + inputs["embedded"][: len(state)]
+        return torch.cat(states) if len(states) > 1 else states[0]
 
-        trained, first = batch.carries_gradient(round), 0
+    def _entering_cues(self, round: int, inputs: dict[str, Tensor]) -> Iterator[Placed]:
+        trained, first = self.batch.carries_gradient(round), 0
         for cue in self._cues(trained):
-            per_tile = len(self.tensors.image_rows) // batch.tiles
+            per_tile = len(self.tensors.image_rows) // self.batch.tiles
             rows = self.tensors.image_rows[cue.tiles.start * per_tile : cue.tiles.stop * per_tile]
             if cue.round == round:
-                x.index_add_(0, rows, inputs[CUE_NAMES[trained]][first : first + len(rows)])
+                yield Placed(rows, inputs[CUE_NAMES[trained]][first : first + len(rows)])
             first += len(rows)
-        return x
-
-    def _coda(self, blocks: range, state: Tensor) -> Tensor:
-        model, context = self.model, self._context(len(self.batch.members))
-        x = model.final_norm(state) if blocks.start == 0 else state
-        for index in blocks:
-            x = model.coda[index](x, context)
-        if blocks.stop < len(model.coda):
-            return x
-        return self._loss(model.final_norm(x[self.tensors.scored_rows]))
 
     def _loss(self, hidden: Tensor) -> Tensor:
         tensors, vocabulary = self.tensors, self.model.vocabulary

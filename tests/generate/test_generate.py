@@ -17,6 +17,8 @@ from tests.model.test_huginn_parity import FOLDER
 from tests.support.talker import QUESTION
 from tests.support.world import read_arrays
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 
 def test_the_command_answers_about_the_image(talker, run_command, capsys):
     for colour in ("red", "blue"):
@@ -151,8 +153,6 @@ def test_importing_is_light_and_generating_needs_no_trainer(world):
     program = f"""
 import sys
 from hive_mega import cli
-
-pytestmark = pytest.mark.usefixtures("one_thread")
 assert not {{"torch", "transformers"}} & set(sys.modules)
 cli.main(["generate", {str(world.init)!r}, "--prompt", "a", "--max-new-tokens", "1"])
 assert not {{"deepspeed", "megatron", "streaming", "transformers"}} & set(sys.modules)

@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 from hive_mega import HiveModel
 from hive_mega.errors import UserError
-from hive_mega.model.huginn import backbone_weights
 from hive_mega.model.weights import WHOLE, LazyTensor
 
 FOLDER = Path(__file__).parents[1] / "reference" / "huginn-tiny"
@@ -35,7 +34,7 @@ def test_loss_and_every_gradient_with_truncated_backpropagation():
     theirs = {
         key.removeprefix("grad."): LazyTensor.of(value) for key, value in EXPECTED.items() if "grad." in key
     }
-    expected = {name: gradient.read(WHOLE) for name, gradient in backbone_weights(theirs).items()}
+    expected = {name: gradient.read(WHOLE) for name, gradient in model.backbone.read_weights(theirs).items()}
     torch.testing.assert_close(loss, EXPECTED["loss"], rtol=0, atol=1e-4)
     torch.testing.assert_close(
         {name: p.grad for name, p in model.named_parameters()}, expected, rtol=1e-4, atol=1e-5

@@ -8,17 +8,17 @@ from scipy import stats
 
 from hive_mega.config import BackboneConfig, cue_taps, load_config
 from hive_mega.errors import UserError
+from hive_mega.job.planner import planner_for
 from hive_mega.planning.balance import balance, packings
 from hive_mega.planning.depths import draw_depths, merger_shares
 from hive_mega.planning.hardware import H100
 from hive_mega.planning.layout import Layout, choose_layout
 from hive_mega.planning.order import Lengths
-from hive_mega.planning.plan import create_planner
 from hive_mega.planning.timetable import Compute, Transfer
 
 
 def paper_planner(layout, *overrides, stage=3):
-    return create_planner(load_config("paper", stage, None, overrides), layout, H100)
+    return planner_for(load_config("paper", stage, None, overrides), layout, H100)
 
 
 def drawing(draw, batch, seed=0):
@@ -109,7 +109,7 @@ def test_the_language_models_arithmetic_per_token(stage, gflop):
 
 def test_the_papers_plan_for_64_ranks_is_balanced():
     config, random = load_config("paper", 3), np.random.default_rng(0)
-    planner = create_planner(config, Layout(64), H100)
+    planner = planner_for(config, Layout(64), H100)
     plans = (
         planner.plan_step(np.arange(256), paper_lengths(random, 256), draw_depths(config, step))
         for step in range(30)

@@ -41,7 +41,8 @@ class PlainHive:
         adapter = torch.cat([w["adapter_state.weight"], w["adapter_input.weight"]], dim=1)
         for i in range(depth):
             cued = e + cues[i] if i < len(cues) else e
-            state = self.blocks("core", backbone.core_blocks, torch.cat([state, cued], dim=1) @ adapter.T)
+            proposal = self.blocks("core", backbone.core_blocks, torch.cat([state, cued], dim=1) @ adapter.T)
+            state = self.next_state(state, proposal)
             if i < depth - grad_window:
                 state = state.detach()
         hidden = self.norm(
@@ -49,6 +50,9 @@ class PlainHive:
         )
         labels = ids.where(torch.from_numpy(sample.supervised), -100)
         return F.cross_entropy((hidden @ w["vocabulary.weight"].T)[:-1], labels[1:], reduction="sum")
+
+    def next_state(self, state, proposal):
+        return proposal
 
     def norm(self, name, x):
         return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * self.weights[f"{name}.weight"]

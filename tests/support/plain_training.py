@@ -25,9 +25,9 @@ def mean_loss(model, samples, depths, seed, step, device=CPU):
     return total / sum(int(sample.supervised.sum()) for sample in samples)
 
 
-def train_plainly(world, config):
+def train_plainly(world, config, kind=PlainHive):
     """Returns each step's loss and gradient norm, and the last weights."""
-    model, corpus, train = PlainHive(world.model, read_arrays(world.init)), world.corpus, config.train
+    model, corpus, train = kind(world.model, read_arrays(world.init)), world.corpus, config.train
     trained = {name: weight for name, weight in model.weights.items() if re.match(PARTS[train.parts], name)}
     exempt = [
         name for name in trained if any(word in name for word in ("norm", "bias", "cls_token", "pos_embed"))

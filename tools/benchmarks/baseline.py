@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from hive_mega.data.encoding.sample import Sample
 from hive_mega.job.preparation import Job
+from hive_mega.kernels.linear import Projection
 from hive_mega.kernels.resident import storage_dtype
 from hive_mega.model.hive import HiveModel
 from hive_mega.parallel.topology import Topology
@@ -71,8 +72,8 @@ class BaselineTrainer:
         model = HiveModel.from_weights(
             job.model, job.initial_weights(topology.device), dtype, topology.device
         )
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(train.trains(name))
+        for name, traits in model.traits().items():
+            model.get_parameter(name).requires_grad_(traits.trains(train))
         _accelerate(model, baseline, job.config.compile)
         module = WithLoss(model, job.config.depth.grad_window)
         if baseline.zero_stage == 3:
@@ -134,7 +135,7 @@ def _accelerate(model: HiveModel, baseline: Baseline, compiled: bool) -> None:
     if baseline.torchao_fp8:
         from torchao.float8 import convert_to_float8_training
 
-        convert_to_float8_training(model, module_filter_fn=lambda _, name: not name.startswith("vision."))
+        convert_to_float8_training(model, module_filter_fn=lambda layer, _: isinstance(layer, Projection))
         for adapter in (model.adapter_state, model.adapter_input) if compiled else ():
             adapter.compile(dynamic=True, fullgraph=True)
     for stack in (model.prelude, model.core, model.coda, model.vision.encoder.blocks):

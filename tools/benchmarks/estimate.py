@@ -28,11 +28,12 @@ from estimator.timeline import replay
 from estimator.trace import trace
 from hive_mega.cluster.launcher import Launch
 from hive_mega.errors import UserError
+from hive_mega.job.planner import planner_for
 from hive_mega.job.preparation import Job, prepare_job
 from hive_mega.parallel.topology import connect
 from hive_mega.planning.depths import draw_depths
 from hive_mega.planning.hardware import H100
-from hive_mega.planning.plan import Planner, StepPlan, create_planner
+from hive_mega.planning.plan import Planner, StepPlan
 from hive_mega.predict.predictor import Predictor
 from hive_mega.train.loop import Training
 from null_gpu.environment import lone_ranks
@@ -118,7 +119,7 @@ def _plan(job: Job, planner: Planner, step: int) -> StepPlan:
 
 def _typical_steps(job: Job, count: int) -> list[int]:
     """Steps differ much in depth. These stand at even quantiles of a run's first steps, by cost."""
-    planner = create_planner(job.config, replace(job.layout, replicas=1), H100)
+    planner = planner_for(job.config, replace(job.layout, replicas=1), H100)
     by_cost = sorted(range(1, SURVEYED_STEPS + 1), key=lambda step: _plan(job, planner, step).costs.sum())
     return [by_cost[int((index + 0.5) * SURVEYED_STEPS / count)] for index in range(count)]
 
@@ -194,7 +195,7 @@ def _price_baseline(
 def _price_rows(trainer: BaselineTrainer, groups: list[Group], rows: int) -> Total:
     """A whole run has enough samples of each length, so this rank takes average rows and waits for none."""
     job, total = trainer.job, Total()
-    cost = create_planner(job.config, job.layout, H100).cost
+    cost = planner_for(job.config, job.layout, H100).cost
     trainer.use_rows(rows)
     per_step = trainer.engine.gradient_accumulation_steps()
 

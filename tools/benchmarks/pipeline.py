@@ -14,12 +14,12 @@ from benchmarks.ranks import run_on_ranks
 from benchmarks.timing import time_training
 from benchmarks.workload import Workload, add_workload_arguments, create_workload, draw_lengths
 from hive_mega.config import load_config
+from hive_mega.job.planner import planner_for
 from hive_mega.job.preparation import prepare_job
 from hive_mega.planning.depths import draw_depths
 from hive_mega.planning.hardware import H100, typical_hardware
 from hive_mega.planning.layout import Layout
 from hive_mega.planning.order import Lengths
-from hive_mega.planning.plan import create_planner
 from hive_mega.predict.predictor import Prediction, Predictor
 
 
@@ -66,7 +66,7 @@ def _time_planning() -> dict[str, float]:
     """What each of 64 ranks spends on planning a step of the paper's recipe."""
     config = load_config("paper", 3)
     batch = config.train.global_batch
-    planner, lengths = create_planner(config, Layout(64), H100), draw_lengths(config, batch)
+    planner, lengths = planner_for(config, Layout(64), H100), draw_lengths(config, batch)
     seconds, balances = [], []
     for step in range(1, 101):
         start = time.perf_counter()

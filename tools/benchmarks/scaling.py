@@ -24,12 +24,12 @@ from hive_mega.demo.scenes import question
 from hive_mega.eval.exact_match import ExactMatch
 from hive_mega.eval.questions import read_questions
 from hive_mega.generate.engine import Engine
+from hive_mega.job.planner import planner_for
 from hive_mega.model.fresh import fresh_weights
 from hive_mega.planning.depths import draw_depths
 from hive_mega.planning.hardware import H100
 from hive_mega.planning.layout import Layout
 from hive_mega.planning.order import SampleOrder
-from hive_mega.planning.plan import create_planner
 
 Work = Callable[[], object]
 SCENES = 100
@@ -77,7 +77,7 @@ def _planning(batch: int, layout: Layout, *overrides: str) -> Work:
     config = load_config(
         "paper", 3, None, [f"train.global_batch={batch}", "depth.draw=per_sample", *overrides]
     )
-    planner, lengths = create_planner(config, layout, H100), draw_lengths(config, batch)
+    planner, lengths = planner_for(config, layout, H100), draw_lengths(config, batch)
     return lambda: planner.plan_replica(
         planner.plan_step(np.arange(batch), lengths, draw_depths(config, 1)), 0
     )

@@ -17,16 +17,16 @@ from benchmarks.baseline import Baseline, BaselineTrainer, Group, group_by_lengt
 from benchmarks.timing import compiled_graphs, synchronized_clock, time_steps, warmed_up
 from benchmarks.workload import Workload
 from hive_mega.cluster.launcher import Launch
+from hive_mega.job.planner import planner_for
 from hive_mega.job.preparation import Job, prepare_job
 from hive_mega.kernels.attention import packed_attention
 from hive_mega.kernels.fp8 import FP8
 from hive_mega.kernels.linear import PackedProducts
 from hive_mega.kernels.matrix_rate import matrix_flop_per_s
 from hive_mega.kernels.resident import storage_dtype
-from hive_mega.model.blocks import DenseContext
+from hive_mega.model.contexts import DenseContext
 from hive_mega.parallel.topology import Topology, connect
 from hive_mega.planning.hardware import CPU_CORE
-from hive_mega.planning.plan import create_planner
 
 CEILING_SECONDS = 1.5
 BLOCK_BYTES = 2**18
@@ -75,7 +75,7 @@ def baseline_turn(
             seconds = _time_groups(trainer, own, lambda group: group.depth)
     except torch.OutOfMemoryError:
         return None
-    cost = create_planner(job.config, job.layout, CPU_CORE).cost
+    cost = planner_for(job.config, job.layout, CPU_CORE).cost
     lengths = [job.corpus.lengths(group.ids) for group in own]
     flop = sum(
         cost.training(each, np.full(len(group.ids), group.depth)).sum()
@@ -95,7 +95,7 @@ def baseline_turn(
 def _host_memory_taken(job: Job, device: torch.device) -> Iterator[None]:
     """The others need it between two turns. It is touched first, so that no page fault is timed."""
     if device.type == "cpu":  # Small blocks fill the heap's holes.
-        kept = create_planner(job.config, job.layout, CPU_CORE).budget.kept_bytes
+        kept = planner_for(job.config, job.layout, CPU_CORE).budget.kept_bytes
         needed = max(_released, default=int(kept) // 2)
         blocks = [torch.ones(BLOCK_BYTES, dtype=torch.uint8) for _ in range(needed // BLOCK_BYTES)]
         del blocks
