@@ -8,12 +8,13 @@ from wrapt import register_post_import_hook
 from hive_mega.errors import UserError
 
 if TYPE_CHECKING:
+    from hive_mega.api.training import run_training
     from hive_mega.generate.decoding import Decoding
     from hive_mega.generate.generator import Generator
     from hive_mega.model.hive import HiveModel
     from hive_mega.model.rules import Rule, register
 
-__all__ = ["Decoding", "Generator", "HiveModel", "Rule", "UserError", "register"]
+__all__ = ["Decoding", "Generator", "HiveModel", "Rule", "UserError", "register", "run_training"]
 
 _HOMES = {
     "Decoding": "generate.decoding",
@@ -21,6 +22,7 @@ _HOMES = {
     "HiveModel": "model.hive",
     "Rule": "model.rules",
     "register": "model.rules",
+    "run_training": "api.training",
 }
 
 # Exports open with transformers' Auto classes, yet only a program that uses those pays for importing them.

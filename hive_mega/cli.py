@@ -1,39 +1,20 @@
 """The `hive-mega` command. Each subcommand imports its work only when it runs, so --help is instant."""
 
 import argparse
+import faulthandler
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from hive_mega.cluster.launcher import Launch, prefer_expandable_segments
-from hive_mega.commands import (
-    analyze,
-    demo,
-    eval,
-    export,
-    fetch,
-    generate,
-    plan,
-    preflight,
-    preprocess,
-    train,
-)
+from hive_mega.cluster.signals import Stopped
 from hive_mega.commands.parsing import Parser, report_overridden
 from hive_mega.console import configure_console, outliving_readers, reported_once
 from hive_mega.errors import UserError, file_errors_explained
 
-COMMANDS = {
-    "demo": demo,
-    "preprocess": preprocess,
-    "fetch": fetch,
-    "preflight": preflight,
-    "plan": plan,
-    "train": train,
-    "generate": generate,
-    "eval": eval,
-    "analyze": analyze,
-    "export": export,
-}
+NAMES = ("demo", "preprocess", "fetch", "preflight", "plan", "train", "generate", "eval", "analyze", "export")
+COMMANDS = {name: import_module(f"hive_mega.commands.{name}") for name in NAMES}
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
@@ -56,11 +37,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         arguments = parse_arguments(words)
     configure_console(speaks)
     prefer_expandable_segments()
+    faulthandler.enable(2)
     try:
         with outliving_readers(), file_errors_explained():
             report_overridden(words, arguments)
             COMMANDS[arguments.command].run(arguments)
     except UserError as error:
         sys.exit(f"error: {error}")
+    except Stopped:
+        pass
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -20,7 +20,7 @@ CHATTY_LOGGERS = ("DeepSpeed", "megatron", "torch.utils.cpp_extension", "torch.u
 READER_GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET)
 
 
-class _BesideProgressBars(logging.Handler):
+class BesideProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         with suppress(OSError):  # A log on a full disk loses the line, and the work goes on.
@@ -93,17 +93,22 @@ def reported_once(speaks: bool) -> Iterator[None]:
 
 
 def configure_console(speaks: bool = True) -> None:
-    """Call before importing DeepSpeed or Megatron. Of a job's ranks, only one speaks."""
+    """For a process that is all ours. Of a job's ranks, only one speaks."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names reach it, whatever the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     ours = logging.getLogger("hive_mega")
-    ours.handlers, ours.propagate = [_BesideProgressBars()], False
+    ours.handlers, ours.propagate = [BesideProgressBars()], False
     ours.setLevel(logging.INFO if speaks else logging.ERROR)
+    tqdm.set_lock(threading.RLock())  # Its default is a semaphore, whose leak by a killed rank is reported.
+    quiet_libraries()
+
+
+def quiet_libraries() -> None:
+    """Call before importing DeepSpeed or Megatron."""
     for name in CHATTY_LOGGERS:  # A filter, since they reset their levels when imported.
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     warnings.filterwarnings("ignore", module=r"(megatron|deepspeed)\.")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls
     warnings.filterwarnings("ignore", r"`torch\.jit\.script` is deprecated")  # Transformer Engine's import
-    tqdm.set_lock(threading.RLock())  # Its default is a semaphore, whose leak by a killed rank is reported.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces its start and its stop.

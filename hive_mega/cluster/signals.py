@@ -12,22 +12,33 @@ STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _received: list[int] = []
 
 
+class Stopped(KeyboardInterrupt):
+    """A signal has stopped a run, in good order."""
+
+
 def stop_requested() -> bool:
     return bool(_received)
 
 
+def request_stop() -> None:
+    _received.append(signal.SIGINT)
+
+
 @contextmanager
-def stopping_gently(speaks: bool) -> Iterator[None]:
+def stopping_gently(speaks: bool, may_exit: bool) -> Iterator[None]:
     def note(number: int, _frame: FrameType | None) -> None:
         _received.append(number)
         if number == signal.SIGINT:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.SIG_DFL if may_exit else signal.default_int_handler)
             if speaks:  # Not print, which the handler may have interrupted.
                 with suppress(OSError):
                     os.write(2, b"\nstopping after this step; another Ctrl-C quits without saving\n")
 
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    heeded = [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+    # Only the main thread gets signals, and a handler that Python did not install could not be put back.
+    is_main = threading.current_thread() is threading.main_thread()
+    heeded = [number for number in STOP_SIGNALS if is_main and signal.getsignal(number) is not None]
+    if signal.SIGHUP in heeded and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
+        heeded.remove(signal.SIGHUP)
     previous = {number: signal.signal(number, note) for number in heeded}
     try:
         yield

@@ -4,7 +4,6 @@ The ranks talk through torch's key-value store, from threads of their own, so it
 threads are stuck in a collective. The first rank to notice a fault investigates and posts a verdict.
 """
 
-import faulthandler
 import json
 import math
 import os
@@ -15,6 +14,8 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from itertools import count
 from types import TracebackType
 from typing import NamedTuple, NoReturn, Self
 
@@ -29,11 +30,14 @@ BEAT_SECONDS = 0.5
 ROLL_CALL_SECONDS = 5
 FAREWELL_SECONDS = 25  # Launchers give ranks 30 s once the first has exited.
 
+_jobs = count()  # Of this process. Each has keys of its own in the store.
+
 
 class Verdict(NamedTuple):
     line: str
     details: str = ""  # A user's error has none, and the other ranks do not repeat it.
     lost_ranks: int = 0
+    is_hang: bool = False
 
 
 class Watchdog:
@@ -52,9 +56,12 @@ class Watchdog:
         self._activity, self._progress, self._idle_seconds = activity, self._progress + 1, 0.0
         self._limit_seconds = limit_seconds or self._limit_seconds
 
+    def group_store(self) -> dist.Store:
+        """For this job's process groups. It has its own connection, since they block it while they wait."""
+        return dist.PrefixStore("groups", self.store.clone())
+
     def __enter__(self) -> Self:
-        faulthandler.enable(2)
-        self._store = _join(self.launch)
+        self.store = _join(self.launch)
         self._post_status()
         for thread in self._threads:
             thread.start()
@@ -64,18 +71,18 @@ class Watchdog:
         if error and self.launch.ranks > 1:
             self._end_job(lambda: self._explain_error(error))
         if self.launch.rank == 0:  # It hosts the store, so it leaves last.
-            _wait_until(lambda: self._store.add("left", 0) == self.launch.ranks - 1, math.inf)
+            wait_until(lambda: self.store.add("left", 0) == self.launch.ranks - 1, math.inf)
         self._closed.set()
         for thread in self._threads:
             thread.join()
-        self._store.add("left", 1)
+        self.store.add("left", 1)
 
     def _beat(self) -> None:
         try:
             while not self._closed.wait(BEAT_SECONDS):
                 self._post_status()
-                if self._store.check(["verdict"]):
-                    self._leave(Verdict(*json.loads(self._store.get("verdict"))))
+                if self.store.check(["verdict"]):
+                    self._leave(Verdict(*json.loads(self.store.get("verdict"))))
                 self._store_heard_at = time.monotonic()
         except dist.DistError:
             self._leave_without_store()
@@ -85,7 +92,7 @@ class Watchdog:
         while not self._closed.wait(BEAT_SECONDS):
             self._idle_seconds += BEAT_SECONDS
             if self._idle_seconds > self._limit_seconds:
-                if not _wait_until(self._store_answers, ROLL_CALL_SECONDS):
+                if not wait_until(self._store_answers, ROLL_CALL_SECONDS):
                     self._leave_without_store()
                 self._end_job(self._explain_stall)
 
@@ -97,7 +104,7 @@ class Watchdog:
 
     def _post_status(self) -> None:
         self._beats += 1
-        self._store.set(f"status/{self.launch.rank}", json.dumps(self._status()))
+        self.store.set(f"status/{self.launch.rank}", json.dumps(self._status()))
 
     def _roll_call(self) -> tuple[dict[int, Status], list[int]]:
         """Every rank's last status, and the ranks that no longer post one."""
@@ -105,16 +112,16 @@ class Watchdog:
         def read() -> dict[int, Status]:
             keys = {rank: f"status/{rank}" for rank in range(self.launch.ranks)}
             return {
-                rank: Status(*json.loads(self._store.get(key)))
+                rank: Status(*json.loads(self.store.get(key)))
                 for rank, key in keys.items()
-                if self._store.check([key])
+                if self.store.check([key])
             }
 
         def silent() -> list[int]:
             return [rank for rank, status in read().items() if status == before.get(rank)]
 
         before = read()
-        _wait_until(lambda: not silent(), ROLL_CALL_SECONDS, pause=BEAT_SECONDS)
+        wait_until(lambda: not silent(), ROLL_CALL_SECONDS, pause=BEAT_SECONDS)
         return read(), silent()
 
     def _explain_error(self, error: BaseException) -> Verdict:
@@ -140,27 +147,27 @@ class Watchdog:
             dump_stacks(statuses),
         )
 
-    def _end_job(self, explain: Callable[[], Verdict]) -> NoReturn:
+    def _end_job(self, explain: Callable[[], Verdict]) -> None:
         try:
-            if self._store.add("faults", 1) > 1:
+            if self.store.add("faults", 1) > 1:
                 time.sleep(FAREWELL_SECONDS)  # The first one's verdict ends this wait, unless it died too.
             self._leave(explain(), announce=True)
         except dist.DistError:
             self._leave_without_store()
 
-    def _leave(self, verdict: Verdict, announce: bool = False) -> NoReturn:
+    def _leave(self, verdict: Verdict, announce: bool = False) -> None:
         self._leaving.acquire()  # For good: a second thread that gets here has nothing to add.
         with suppress(dist.DistError):
             if announce:
                 print_error(verdict.line, verdict.details)
-                self._store.set("verdict", json.dumps(verdict))
+                self.store.set("verdict", json.dumps(verdict))
             elif verdict.details:
                 print_error(f"rank {self.launch.rank} stops because {verdict.line}")
             living = self.launch.ranks - verdict.lost_ranks
-            self._store.add("left", 1)
+            self.store.add("left", 1)
             if self.launch.rank == 0:
-                _wait_until(lambda: self._store.add("left", 0) >= living, FAREWELL_SECONDS)
-        _exit()
+                wait_until(lambda: self.store.add("left", 0) >= living, FAREWELL_SECONDS)
+        os._exit(1)  # With no clean-up, which would wait for collectives that never complete.
 
     def _leave_without_store(self) -> NoReturn:
         rank = self.launch.rank
@@ -168,25 +175,31 @@ class Watchdog:
         if self._leaving.acquire(timeout=FAREWELL_SECONDS):
             stack = dump_stacks({rank: self._status()}) if rank == 1 else ""
             print_error(f"rank {rank} stops because rank 0 died or froze in {self._activity}", stack)
-        _exit()
+        os._exit(1)
 
 
 def _join(launch: Launch) -> dist.Store:
     if launch.ranks == 1:
         return dist.HashStore()
     launch.export()
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    store = dist.PrefixStore(f"watchdog/{attempt}/{next(_jobs)}", _lasting_store(launch))
+    size = str(launch.ranks)
+    if store.compare_set("ranks", "", size) != size.encode() or store.add(f"joined/{launch.rank}", 1) > 1:
+        sys.exit(1)  # This is another job's store. Our rank 0 finds its port taken, and says so.
+    return store
+
+
+@cache
+def _lasting_store(launch: Launch) -> dist.Store:
+    """If rank 0 closed it between two jobs, a quicker rank might have joined it again by then."""
     try:
-        store, _, _ = next(dist.rendezvous("env://", launch.rank, launch.ranks))
+        return next(dist.rendezvous("env://", launch.rank, launch.ranks))[0]
     except (ValueError, dist.DistError) as error:
         reason = str(error).partition("\n")[0]
         raise UserError(
             f"the ranks cannot meet; is their address right and its port free? {reason}"
         ) from None
-    store = dist.PrefixStore(f"watchdog/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    size = str(launch.ranks)
-    if store.compare_set("ranks", "", size) != size.encode() or store.add(f"joined/{launch.rank}", 1) > 1:
-        sys.exit(1)  # This is another job's store. Our rank 0 finds its port taken, and says so.
-    return store
 
 
 def _blame_silence(silent: list[int], statuses: dict[int, Status]) -> Verdict:
@@ -194,15 +207,10 @@ def _blame_silence(silent: list[int], statuses: dict[int, Status]) -> Verdict:
     return Verdict(line, dump_stacks({rank: statuses[rank] for rank in silent}), len(silent))
 
 
-def _wait_until(condition: Callable[[], bool], seconds: float, pause: float = 0.02) -> bool:
+def wait_until(condition: Callable[[], bool], seconds: float, pause: float = 0.02) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             return False
         time.sleep(pause)
     return True
-
-
-def _exit() -> NoReturn:
-    """With no clean-up, which would wait for collectives that never complete."""
-    os._exit(1)

@@ -2,15 +2,21 @@
 
 import argparse
 
-from hive_mega.commands.launched import add_rank_arguments, as_one_of_the_ranks
+from hive_mega.cluster.launcher import Launch
+from hive_mega.commands.recipe import add_recipe_arguments, read_request
+from hive_mega.errors import file_errors_explained
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_rank_arguments(parser)
+    add_recipe_arguments(parser, launched=True)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with as_one_of_the_ranks(arguments) as (request, watchdog):
+    launch = Launch.from_environment()
+    request = read_request(arguments) if launch.ranks == 1 else None  # Several first meet, to refuse once.
+    from hive_mega.cluster.watchdog import Watchdog
+
+    with Watchdog(launch) as watchdog, file_errors_explained():
         from hive_mega.preflight.checks import preflight
 
-        preflight(request, watchdog)
+        preflight(request or read_request(arguments), watchdog)

@@ -6,9 +6,11 @@ from hive_mega.config import RECIPES, STAGES, Request
 from hive_mega.paths import local_path
 
 
-def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
+def add_recipe_arguments(parser: argparse.ArgumentParser, launched: bool = False) -> None:
     add = parser.add_argument
-    add("--recipe", choices=RECIPES, required=True)
+    if launched:
+        add("--local_rank", help=argparse.SUPPRESS)  # The deepspeed launcher passes it.
+    add("--recipe", required=True, metavar="NAME|FILE.yaml", help=f"{', '.join(RECIPES)}, or your own")
     add("--stage", type=int, choices=STAGES, required=True)
     add(
         "--config",

@@ -1,13 +1,12 @@
 """One typed configuration, which any other package may import."""
+# ruff: noqa: F401
 
 from hive_mega.config.base import Settings
 from hive_mega.config.data import MAX_TILES, DataConfig
 from hive_mega.config.depth import MAX_DEPTH, PAPER_DEPTH, Depth, DepthConfig
 from hive_mega.config.loading import (
     ORIGINS,
-    RECIPES,
     REQUIRED,
-    STAGES,
     Request,
     checked_settings,
     config_from,
@@ -19,37 +18,5 @@ from hive_mega.config.loading import (
 )
 from hive_mega.config.model import PATCHES_PER_TOKEN_SIDE, BackboneConfig, ModelConfig, VisionConfig, cue_taps
 from hive_mega.config.reading import read_settings_file
+from hive_mega.config.recipe import RECIPES, STAGES
 from hive_mega.config.training import FP8_ALIGNMENT, Config, Precision, Recompute, TrainConfig
-
-__all__ = [
-    "FP8_ALIGNMENT",
-    "MAX_DEPTH",
-    "MAX_TILES",
-    "ORIGINS",
-    "PAPER_DEPTH",
-    "PATCHES_PER_TOKEN_SIDE",
-    "RECIPES",
-    "REQUIRED",
-    "STAGES",
-    "BackboneConfig",
-    "Config",
-    "DataConfig",
-    "Depth",
-    "DepthConfig",
-    "ModelConfig",
-    "Precision",
-    "Recompute",
-    "Request",
-    "Settings",
-    "TrainConfig",
-    "VisionConfig",
-    "checked_settings",
-    "config_from",
-    "cue_taps",
-    "describe_differences",
-    "fields",
-    "flatten",
-    "load_config",
-    "read_settings_file",
-    "settings_of",
-]

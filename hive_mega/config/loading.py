@@ -1,26 +1,22 @@
 """From a recipe and what the user gave to one `Config`."""
 
-import difflib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from importlib import resources
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
 from more_itertools import always_iterable
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from hive_mega.config.reading import parse_override, read_settings_file
+from hive_mega.config.reading import parse_override, read_mapping, read_settings_file, suggestion
+from hive_mega.config.recipe import STAGES, Recipe
 from hive_mega.config.training import Config
 from hive_mega.errors import UserError
-from hive_mega.paths import expanded, refuse_url
+from hive_mega.paths import expanded, local_path, refuse_url
 
-RECIPES = ("tiny", "small", "paper")
-STAGES = (1, 2, 3)
 REQUIRED = "???"  # In a recipe: a value that only the user can give.
 ORIGINS = ("model.init", "model.vision_init", "run.branch_from")
 LOCAL_PATHS = ("run.dir", "run.branch_from", "data.cache_dir")
@@ -31,42 +27,60 @@ SOURCES = ("model.init", "model.vision_init", "data.train", "data.valid", "data.
 class Request:
     """What the user asked for. `given` holds only their own settings, by dotted key."""
 
-    recipe: str
+    recipe: Recipe
     stage: int
     given: Mapping[str, Any]
 
     @classmethod
     def parse(
-        cls, recipe: str, stage: int, files: Sequence[Path] = (), overrides: Sequence[str] = ()
+        cls,
+        recipe: str | Path,
+        stage: int,
+        files: str | Path | Sequence[str | Path] = (),
+        overrides: Sequence[str] = (),
+        settings: Mapping[str, Any] | None = None,
     ) -> Self:
-        layers = [*map(read_settings_file, files), *map(parse_override, overrides)]
+        if str(stage) not in map(str, STAGES):
+            raise UserError(f"there is no stage {stage!r}, only 1, 2 and 3")
+        found = Recipe.read(recipe)
+        if int(stage) not in found.stages:
+            raise UserError(f"{recipe} has no stage {stage}; add '{stage}: {{}}' under 'stages:'")
+        for number, written in found.stages.items():
+            try:
+                config_from(checked_settings(written))
+            except UserError as error:
+                raise UserError(f"{recipe}, stage {number}: {error}") from None
+        layers = [read_settings_file(local_path(str(file))) for file in always_iterable(files)]
+        layers += [*map(parse_override, overrides), read_mapping(settings or {})]
         given = {key: value for each in layers for key, value in checked_settings(each).items()}
         _refuse_impossible(given)
-        return cls(recipe, stage, given)
+        return cls(found, int(stage), given)
 
     def changed(self, settings: Mapping[str, Any]) -> Self:
         return replace(self, given={**self.given, **settings})
 
     def config(self, inherited: Mapping[str, Any] | None = None) -> Config:
         """What weights or a run's past dictate beats the recipe, and the user beats both."""
-        return config_from({**self._shipped, **(inherited or {}), **self.given})
+        return config_from({**self._from_recipe, **(inherited or {}), **self.given})
 
     def setting(self, key: str) -> Any:
         """A text that the user or the recipe gives, before the others are known."""
-        return self.given.get(key, self._shipped.get(key))
+        return self.given.get(key, self._from_recipe.get(key))
 
     def departures(self, config: Config) -> dict[str, Any]:
         """The user's settings that are not the recipe's anyway, with their values in `config`."""
-        settings, usual = settings_of(config), settings_of(config_from(self._shipped))
+        settings, usual = settings_of(config), settings_of(config_from(self._from_recipe))
         return {key: settings[key] for key in self.given if settings[key] != usual[key]}
 
     @cached_property
-    def _shipped(self) -> dict[str, Any]:
-        recipe = yaml.safe_load(
-            resources.files("hive_mega").joinpath(f"recipes/{self.recipe}.yaml").read_bytes()
-        )
-        stage = recipe.pop("stages")[self.stage]
-        return flatten(recipe) | flatten(stage)
+    def own_recipe(self) -> dict[str, Any]:
+        """What a recipe file sets, in JSON's types and with its paths as written. Empty for a shipped one."""
+        written = flatten(self.recipe.stages[self.stage]) if self.recipe.is_own else {}
+        return {key: value for key, value in settings_of(config_from(written)).items() if key in written}
+
+    @cached_property
+    def _from_recipe(self) -> dict[str, Any]:
+        return checked_settings(self.recipe.stages[self.stage])
 
 
 def load_config(recipe: str, stage: int, file: Path | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -75,7 +89,7 @@ def load_config(recipe: str, stage: int, file: Path | None = None, overrides: Se
 
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """As a user wrote them, with their paths spelled out."""
-    return {key: _checked(key, value) for key, value in settings.items()}
+    return {key: _checked(key, value) for key, value in flatten(settings).items()}
 
 
 def config_from(settings: Mapping[str, Any]) -> Config:
@@ -145,8 +159,7 @@ def _checked(key: str, value: Any) -> Any:
 
 def _refuse_unknown(key: str) -> None:
     if key not in KEYS:
-        nearest = difflib.get_close_matches(key, KEYS, n=1)
-        raise UserError(f"unknown setting '{key}'" + (f"; did you mean '{nearest[0]}'?" if nearest else ""))
+        raise UserError(f"unknown setting '{key}'{suggestion(key, KEYS)}")
 
 
 def _refuse_impossible(given: Mapping[str, Any]) -> None:

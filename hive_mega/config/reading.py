@@ -1,8 +1,12 @@
-"""Settings as a user writes them, in a YAML file or as KEY=VALUE words, to values by dotted key.
+"""Settings as a user writes them, in a YAML file, as KEY=VALUE words or in Python, to values by dotted key.
 
 Scalars stay text for pydantic to convert: YAML would turn a folder named 010 into the number 8.
 """
 
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +31,40 @@ def parse_override(text: str) -> dict[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise UserError(f"'{text}' is not of the form KEY=VALUE")
-    if value.startswith("[") and value.endswith("]"):
-        items = value[1:-1].strip()
-        return {key: [item.strip() for item in items.split(",")] if items else []}
-    return {key: None if value == "null" else value}
+    return read_mapping({key: value})
+
+
+def read_mapping(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested or dotted. A text means what it would on the command line."""
+    if not isinstance(settings, Mapping):
+        raise UserError(f"settings={settings!r} must be a dict, such as {{'train.steps': 3}}")
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+            value = [item.strip() for item in value[1:-1].split(",")] if value[1:-1].strip() else []
+        elif isinstance(value, str) and value == "null":
+            value = None
+        found = read_mapping(value, f"{key}.") if isinstance(value, Mapping) else {key: as_text(value)}
+        if twice := flat.keys() & found.keys():
+            raise UserError(f"{min(twice)} is given twice; keep one")
+        flat |= found
+    return flat
+
+
+def as_text(value: Any) -> Any:
+    """So that True is no count of steps, and numpy's float32 0.1 is 0.1."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist") and not isinstance(value, Number):  # An array or a tensor.
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [as_text(item) for item in value]
+    return str(value) if isinstance(value, Number) else value
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    return "".join(f"; did you mean '{near}'?" for near in difflib.get_close_matches(word, known, n=1))
 
 
 def _settings_in(section: yaml.MappingNode, prefix: str) -> dict[str, Any]:
@@ -42,7 +76,8 @@ def _settings_in(section: yaml.MappingNode, prefix: str) -> dict[str, Any]:
         if name.tag == MERGE and isinstance(node, yaml.MappingNode):
             merged |= _settings_in(node, prefix)
             continue
-        found = _settings_in(node, f"{key}.") if isinstance(node, yaml.MappingNode) else {key: _value(node)}
+        is_section = isinstance(node, yaml.MappingNode)
+        found = (_settings_in(node, f"{key}.") or {key: {}}) if is_section else {key: _value(node)}
         for each in dict.fromkeys([key, *found]):
             if each in lines:
                 raise yaml.YAMLError(f"{each} is given twice, at lines {lines[each]} and {line}; keep one")

@@ -1,13 +1,21 @@
 """Going on from a run's past, in its own folder or in a branch: what stands, and what may change."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from hive_mega.checkpoint.format import Checkpoint, list_checkpoints
 from hive_mega.checkpoint.pretrained import Pretrained
-from hive_mega.config import ORIGINS, STAGES, Config, Request, describe_differences, settings_of
+from hive_mega.config import (
+    ORIGINS,
+    RECIPES,
+    Config,
+    Request,
+    checked_settings,
+    describe_differences,
+    settings_of,
+)
 from hive_mega.errors import UserError
 from hive_mega.job.run_folder import RunFolder
 from hive_mega.job.run_record import RunRecord
@@ -33,9 +41,22 @@ class Past:
     record: RunRecord
     standing: dict[str, Any]  # The settings that hold where the command is silent.
     is_own: bool = True  # Or else it is a new branch's parent.
+    _fingerprints: dict[str, list[str]] = field(default_factory=dict)  # By source.
+
+    def with_recipe_edits(self, request: Request) -> Request:
+        """What a recipe file says differently since the last job counts as given now."""
+        self._check_stage(request)
+        if not (self.record.stage and request.recipe.is_own):
+            return request
+        then, now = self.record.own_recipe, request.own_recipe
+        defaults = settings_of(Config())
+        edits = {key: defaults[key] for key in then if key not in now}
+        edits |= {key: value for key, value in now.items() if key not in then or value != then[key]}
+        if (source := request.setting("model.init")) == self.record.settings["model.init"]:
+            edits["model.init"] = source  # So that weights which were made anew under that name are noticed.
+        return replace(request, given={**checked_settings(edits), **request.given})
 
     def config(self, request: Request, ranks: int) -> Config:
-        self._check_stage(request)
         config = request.config(self.standing)
         if not _layout_suits(config, ranks):  # It belonged to the earlier job's ranks.
             left_out = {key: value for key, value in self.standing.items() if not key.startswith("parallel.")}
@@ -59,7 +80,7 @@ class Past:
 
     def outgrown_init(self, request: Request) -> str | None:
         """The given model.init, if it is a run that has gone on since this one started from it."""
-        found = fingerprints(source) if (source := request.given.get("model.init")) else []
+        found = self._weights_in(source) if (source := request.given.get("model.init")) else []
         return source if self.record.start in found and self.record.start != found[-1] else None
 
     def check_data(self, fingerprint: str, source: str | None) -> None:
@@ -77,15 +98,24 @@ class Past:
                 f"choose another run.dir; {BRANCH_ADVICE}"
             )
 
+    def _weights_in(self, source: str) -> list[str]:
+        if source not in self._fingerprints:
+            self._fingerprints[source] = fingerprints(source)
+        return self._fingerprints[source]
+
     def _check_stage(self, request: Request) -> None:
         known = {"--recipe": self.record.recipe, "--stage": self.record.stage}
-        asked = {"--recipe": request.recipe, "--stage": request.stage}
+        asked = {"--recipe": request.recipe.name, "--stage": request.stage}
+        if request.recipe.is_own and self.record.recipe not in RECIPES:  # A file may move.
+            del known["--recipe"]
         if self.record.stage and (differences := describe_differences(known, asked)):
             raise self._another_run(differences)
         if not self.record.stage:  # Older records have none, but their settings may be another stage's.
-            stages = {stage: settings_of(replace(request, stage=stage).config()) for stage in STAGES}
+            stages = {
+                stage: settings_of(replace(request, stage=stage).config()) for stage in request.recipe.stages
+            }
             for key, value in self.record.settings.items():
-                fitting = [stage for stage in STAGES if stages[stage][key] == value]
+                fitting = [stage for stage in stages if stages[stage][key] == value]
                 if fitting and request.stage not in fitting:
                     raise UserError(
                         f"{self.run.path} seems to hold stage {fitting[0]}, whose {key} is {value}; "
@@ -95,7 +125,7 @@ class Past:
     def _check_origin(self, key: str, source: str | None) -> None:
         """Weights are known by their content, since folders are moved, and made anew under one name."""
         first = self.record.settings[key]
-        if key == "model.init" and self.record.start and source and (found := fingerprints(source)):
+        if key == "model.init" and self.record.start and source and (found := self._weights_in(source)):
             if self.record.start not in found:
                 raise self._other_weights(source)
         elif key == "run.branch_from" and source and not first:
@@ -119,7 +149,7 @@ class Past:
 def find_past(run: RunFolder, request: Request) -> Past | None:
     if record := run.record():
         return Past(run, record, record.settings | run.written_settings())
-    if not (source := request.given.get("run.branch_from")):
+    if not (source := request.setting("run.branch_from")):
         return None
     parent = RunFolder(Path(source).absolute().parent.parent)
     if Path(source).absolute() not in list_checkpoints(parent.path) or not (record := parent.record()):

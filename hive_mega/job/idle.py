@@ -1,9 +1,8 @@
 """Parts that would never learn are refused, and settings that would do nothing are named."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from hive_mega.config import Config
+from hive_mega.config import Config, Request, settings_of
 from hive_mega.data.corpus import Corpus
 from hive_mega.errors import UserError
 from hive_mega.planning.depths import merger_shares
@@ -32,8 +31,10 @@ def check_all_parts_learn(config: Config, corpus: Corpus) -> None:
 
 
 def idle_settings(
-    given: dict[str, Any], config: Config, corpus: Corpus, valid: Corpus | None
+    request: Request, config: Config, corpus: Corpus, valid: Corpus | None, done: int
 ) -> Iterator[str]:
+    # A recipe's tokenizer is for preprocessing.
+    given = {*request.departures(config), *request.own_recipe.keys() - {"data.tokenizer"}}
     encoding, data = corpus.encoding, config.data
     is_local = not (corpus.is_remote or (valid and valid.is_remote))
     reasons = {
@@ -41,6 +42,7 @@ def idle_settings(
         ("valid.every", "valid.depths", "valid.samples"): not valid and "there is no data.valid",
         ("checkpoint.keep",): not config.checkpoint.saves and "checkpoint.every is 0",
         ("data.cache_dir", "data.cache_gib", "data.retry_seconds"): is_local and "the data is local",
+        ("train.profile",): 0 < (config.train.profile or 0) <= done and "that step has been taken",
         ("data.tokenizer",): "training takes the data's own",
         ("data.max_tiles",): data.max_tiles != encoding.max_tiles
         and f"the data was preprocessed with {encoding.max_tiles}",
@@ -52,3 +54,11 @@ def idle_settings(
             yield f"no effect, since {reason}: {', '.join(idle)}"
     if not corpus.has_images:
         yield f"{data.train} has no image, so the vision tower learns nothing"
+
+
+def overruled_recipe(request: Request, config: Config) -> list[str]:
+    """The keys of a recipe file that have another value in a new run, though the user gave none."""
+    asked, settings = settings_of(request.config()), settings_of(config)
+    return [
+        key for key, value in request.own_recipe.items() if value is not None and asked[key] != settings[key]
+    ]

@@ -16,7 +16,7 @@ from hive_mega.data.encoding.sample import Encoding
 from hive_mega.data.encoding.tokenizer import Tokenizer
 from hive_mega.errors import UserError
 from hive_mega.job.continuation import Past, find_past
-from hive_mega.job.idle import check_all_parts_learn, idle_settings
+from hive_mega.job.idle import check_all_parts_learn, idle_settings, overruled_recipe
 from hive_mega.job.run_folder import RunFolder
 from hive_mega.job.run_record import RunRecord
 from hive_mega.job.starting_weights import fitted_config, initial_weights, open_init
@@ -58,15 +58,15 @@ class Job:
         """As this job found it in its folder. A new branch has only its parent's."""
         return self.past.record if self.past and self.past.is_own else None
 
-    @property
-    def notes(self) -> list[str]:
-        """What the user gave to no effect."""
-        config = self.config
-        notes = list(idle_settings(self.request.departures(config), config, self.corpus, self.valid))
+    def notes(self, done: int) -> list[str]:
+        """What the user gave to no effect, in a job that goes on after that step."""
+        notes = list(idle_settings(self.request, self.config, self.corpus, self.valid, done))
         if self.past and not self.past.record.stage:
             notes.append("no effect, since the run's record names neither: --recipe, --stage")
         if self.past and (source := self.past.outgrown_init(self.request)):
             notes.append(f"{source} has gone on since this run started from it")
+        if not self.past and (overruled := overruled_recipe(self.request, self.config)):
+            notes.append(f"no effect, since the weights to start from decide: {', '.join(overruled)}")
         if not self.past and (dropped := self._dropped_settings()):
             notes.append(f"an earlier start here took no step, so these do not stand: {', '.join(dropped)}")
         return notes
@@ -77,18 +77,20 @@ class Job:
 
     def record(self, done: int) -> RunRecord:
         """For going on after that step."""
-        settings, name = settings_of(self.config), uuid.uuid4().hex
-        if self.past:
-            record = self.past.record.continued(settings, done)
-            return record if self.own_record else record.model_copy(update={"id": name})
-        return RunRecord(
-            id=name,
+        settings, request = settings_of(self.config), self.request
+        new = RunRecord(
+            id=self.own_record.id if self.own_record else uuid.uuid4().hex,
             data=self.corpus.fingerprint,
-            recipe=self.request.recipe,
-            stage=self.request.stage,
-            start=self.init.fingerprint if self.init else None,
+            recipe=request.recipe.name,
+            own_recipe=request.own_recipe,
+            stage=request.stage,
+            start=self.init.fingerprint if self.init and not self.past else None,
             settings=settings,
         )
+        if not self.past:
+            return new
+        renewed = {"id", "recipe", "own_recipe"} if self.past.record.stage else {"id"}
+        return self.past.record.continued(settings, done).model_copy(update=new.model_dump(include=renewed))
 
     def initial_weights(self, device: torch.device) -> Weights:
         return initial_weights(self.config, self.model, self.init, device)
@@ -111,7 +113,8 @@ def prepare_job(request: Request, ranks: int) -> Job:
     if (source := request.setting("model.init")) and Path(source).resolve() == run.path.resolve():
         raise UserError("model.init is run.dir; a new stage needs a folder of its own")
     run.check_writable()
-    past = find_past(run, request)
+    if past := find_past(run, request):
+        request = past.with_recipe_edits(request)
     config = past.config(request, ranks) if past else request.config()
     if config.data.train is None:
         raise UserError("data.train=DATA and run.dir=RUN are both needed")
@@ -165,7 +168,7 @@ def _check_steps(job: Job) -> None:
         raise UserError(f"run.branch_from leaves none of the {steps} steps to take; raise train.steps")
     if job.past and finished_steps(run.path) == steps:
         job.past.check_finished_alike(job.request, job.config)
-    if profiled and profiled > steps and "train.profile" in job.request.given:
+    if profiled and profiled > steps and "train.profile" in {*job.request.given, *job.request.own_recipe}:
         raise UserError(f"train.profile={profiled} is past the run's last step, {steps}")
 
 

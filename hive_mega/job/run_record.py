@@ -18,7 +18,8 @@ class RunRecord(Settings):
 
     id: str
     data: str  # The training set's fingerprint.
-    recipe: str | None = None
+    recipe: str | None = None  # A name, or the path at which a file was last read.
+    own_recipe: dict[str, Any] = {}  # noqa: RUF012 (what that file set then, to tell its edits by)
     stage: int | None = None
     start: str | None = None  # The fingerprint of model.init's weights.
     has_stepped: bool = False  # Even if its metrics are empty, as when it starts over without a checkpoint.

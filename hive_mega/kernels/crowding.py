@@ -8,7 +8,8 @@ import ctypes
 import os
 import threading
 import time
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -17,16 +18,34 @@ POLL_SECONDS = 0.2
 TOLERATED_CORES = 0.25  # That others may take of those that our threads need.
 OMP_PAUSE_SOFT = 1  # From omp.h.
 
+_watchers: list[threading.Thread] = []  # At most one.
+_ending = threading.Event()
 
-@cache
+
 def share_cores() -> None:
-    threading.Thread(target=_watch, args=[torch.get_num_threads()], name="crowding", daemon=True).start()
+    if not _watchers:
+        threads = torch.get_num_threads()
+        _watchers.append(threading.Thread(target=_watch, args=[threads], name="crowding", daemon=True))
+        _watchers[0].start()
+
+
+@contextmanager
+def sharing_ends() -> Iterator[None]:
+    """With this block, if it began in it."""
+    began_before = bool(_watchers)
+    try:
+        yield
+    finally:
+        if _watchers and not began_before:
+            _ending.set()
+            _watchers.pop().join()
+            _ending.clear()
 
 
 def _watch(threads: int) -> None:
     openmp, nothing = ctypes.CDLL(torch._C.__file__), ctypes.CDLL(None).getpid  # torch's own libgomp.
     cores, was_crowded = os.sched_getaffinity(0), False
-    while True:
+    while not _ending.is_set():
         is_crowded = _taken_by_others(cores) > len(cores) - threads + TOLERATED_CORES
         if is_crowded and not was_crowded:
             openmp.GOMP_parallel(nothing, None, len(cores) + 1, 0)

@@ -1,19 +1,19 @@
 """This rank's device and process groups, under the deepspeed launcher, torchrun, srun or plain python."""
 
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.utils import groups as deepspeed_groups
 from megatron.core import parallel_state
 
 from hive_mega.cluster.launcher import Launch
 from hive_mega.errors import UserError
-from hive_mega.kernels.host import keep_freed_memory, use_threads
+from hive_mega.kernels.host import tuned_for_training
 from hive_mega.parallel.links import Link, open_links
 from hive_mega.planning.layout import Layout, Place
 
@@ -28,6 +28,7 @@ class Topology:
     links: dict[int, Link]  # To each other stage of this rank's pipeline.
     host_group: dist.ProcessGroup  # All ranks over gloo, for agreeing on things.
     timeout: timedelta
+    at_end: ExitStack  # Runs when the ranks part, also after an error.
 
     @property
     def place(self) -> Place:
@@ -83,24 +84,58 @@ def local_device(launch: Launch) -> torch.device:
 
 
 @contextmanager
-def connect(launch: Launch, layout: Layout, timeout: timedelta = timedelta(minutes=30)) -> Iterator[Topology]:
+def connect(
+    launch: Launch,
+    layout: Layout,
+    timeout: timedelta = timedelta(minutes=30),
+    store: dist.Store | None = None,
+) -> Iterator[Topology]:
+    if dist.is_initialized():
+        raise UserError(
+            "training makes its own process group; first end yours with dist.destroy_process_group()"
+        )
     launch.export()
     device = local_device(launch)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    else:
-        keep_freed_memory()
-        share = max(1, len(os.sched_getaffinity(0)) // launch.local_ranks)
-        use_threads(torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else share)
+    with ExitStack() as at_end:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        else:
+            at_end.enter_context(tuned_for_training(launch.local_ranks))
+        at_end.enter_context(torch.random.fork_rng([]))  # The data loader draws from it.
+        # Both libraries keep their groups in globals.
+        at_end.callback(parallel_state.destroy_model_parallel)
+        at_end.callback(setattr, deepspeed_groups, "mpu", deepspeed_groups.mpu)
+        # NCCL would guess the GPU of a first barrier that names none. `device_id` would serialise sends.
+        own_gpu = [device.index] if device.type == "cuda" else None
+        _make_groups(launch, layout, own_gpu, timeout, store)
+        yield Topology(
+            launch,
+            layout,
+            device,
+            replica_group=parallel_state.get_data_parallel_group(),
+            tensor_group=parallel_state.get_tensor_model_parallel_group(),
+            links=open_links(layout, launch.rank, own_gpu, timeout),
+            host_group=new_host_group(timeout),
+            timeout=timeout,
+            at_end=at_end,
+        )
+    # Not after an error: the other ranks may never come.
+    dist.barrier(device_ids=own_gpu)
+    dist.destroy_process_group()
+
+
+def _make_groups(
+    launch: Launch, layout: Layout, own_gpu: list[int] | None, timeout: timedelta, store: dist.Store | None
+) -> None:
+    if store:
+        store.set_timeout(timeout)
     dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=dist.HashStore() if launch.ranks == 1 else None,  # One process needs no port.
+        "nccl" if own_gpu else "gloo",
+        store=dist.HashStore() if launch.ranks == 1 else store,  # One process needs no port.
         rank=launch.rank,
         world_size=launch.ranks,
         timeout=timeout,
     )
-    # NCCL would guess the GPU of a first barrier that names none. `device_id` above would serialise sends.
-    own_gpu = [device.index] if device.type == "cuda" else None
     dist.barrier(device_ids=own_gpu)
     parallel_state.initialize_model_parallel(
         layout.tensor,
@@ -109,16 +144,3 @@ def connect(launch: Launch, layout: Layout, timeout: timedelta = timedelta(minut
         distributed_timeout_minutes=timeout / timedelta(minutes=1),
         create_gloo_process_groups=False,
     )
-    yield Topology(
-        launch,
-        layout,
-        device,
-        replica_group=parallel_state.get_data_parallel_group(),
-        tensor_group=parallel_state.get_tensor_model_parallel_group(),
-        links=open_links(layout, launch.rank, own_gpu, timeout),
-        host_group=new_host_group(timeout),
-        timeout=timeout,
-    )
-    # Not after an error: the other ranks may never come.
-    dist.barrier(device_ids=own_gpu)
-    dist.destroy_process_group()

@@ -59,6 +59,9 @@ class Zero3:
             engine.optimizer.fp32_partitioned_groups_flat,
         )
         self._engine, self._adam = engine, engine.optimizer.optimizer
+        engine.optimizer.parameter_offload.destroy()  # Its hooks never run, but keep it alive for good.
+        for hook in engine.optimizer._grad_acc_hooks:
+            hook.remove()
         self._prepare_masters(config.offload)
         self._places: dict[str, tuple[int, slice]] = {}
         for name, stand_in in stand_ins.items():

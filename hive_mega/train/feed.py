@@ -2,12 +2,14 @@
 
 import os
 import resource
+import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils import signal_handling
 
 from hive_mega.cluster.signals import shield_worker
 from hive_mega.config import Config
@@ -79,6 +81,7 @@ class Prefetcher:
             worker_init_fn=shield_worker,
             pin_memory=device.type == "cuda",
         )
+        self._on_child_exit = signal.getsignal(signal.SIGCHLD)
         iter(self._loader)  # Starts the workers.
 
     def __iter__(self) -> Iterator[int]:
@@ -90,3 +93,10 @@ class Prefetcher:
             if isinstance(work, UserError):
                 raise work
             yield work
+
+    def close(self) -> None:
+        if (workers := self._loader._iterator) is not None:
+            workers._shutdown_workers()  # type: ignore[attr-defined]
+        if signal.getsignal(signal.SIGCHLD) != self._on_child_exit:  # A process's first loader replaces it.
+            signal.signal(signal.SIGCHLD, self._on_child_exit)
+            signal_handling._SIGCHLD_handler_set = False

@@ -37,6 +37,7 @@ class Training:
         self.planner = planner_for(job.config, job.layout, _hardware(job, topology))
         self.feed = Feed(job.corpus, self.planner, topology.place.replica, job.config)
         self.prefetcher = Prefetcher(self.feed, topology.device)
+        topology.at_end.callback(self.prefetcher.close)
         with children_shielded():
             self.trainer = Trainer(job.config, job.model, self.planner.placement, topology)
         self.checkpointer = Checkpointer(job.run.path, self.trainer.sharded, job.corpus, job.config)
@@ -47,10 +48,11 @@ class Training:
             with children_shielded():
                 self.trainer.rehearse(varied_work(self.feed))
 
-    def run(self, watchdog: Watchdog) -> None:
+    def run(self, watchdog: Watchdog, on_step: Callable[[dict[str, Any]], None] | None = None) -> None:
         progress = Progress(self.done, self.steps, self.config.train.max_skips)
         [progress.asked_to_stop] = self.topology.any(stop_requested())
-        self._introduce()
+        if self.topology.is_main:
+            self._introduce()
         works = self.prefetcher.stream(range(self.done + 1, self.steps + 1))
         with self._monitored() as record, closing(self.checkpointer):
             while not progress.is_over:
@@ -61,6 +63,8 @@ class Training:
                 if step % self.config.valid.every == 0 or step == self.steps:
                     metrics |= self.validate(watchdog)
                 record(metrics)
+                if on_step and self.topology.is_main:
+                    on_step(metrics)
                 progress.advance(skipped="skipped_samples" in metrics)
 
                 watchdog.begin(f"the end of step {step}")
@@ -177,10 +181,8 @@ class Training:
             self.config.precision,
             f"resuming after step {self.done}" if self.done else f"{self.steps} steps",
         )
-        for note in self.job.notes:
+        for note in self.job.notes(self.done):
             log.info("%s", note)
-        if "train.profile" in self.job.request.given and 0 < (self.config.train.profile or 0) <= self.done:
-            log.info("no effect, since that step has been taken: train.profile")
 
 
 def _hardware(job: Job, topology: Topology) -> Hardware:

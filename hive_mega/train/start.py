@@ -2,14 +2,16 @@
 
 import errno
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 
 from hive_mega.checkpoint.format import Checkpoint, DamagedCheckpoint, finished_steps, list_checkpoints
 from hive_mega.cluster.launcher import Launch
+from hive_mega.cluster.signals import stop_requested
 from hive_mega.cluster.watchdog import Watchdog
 from hive_mega.config import Config, settings_of
 from hive_mega.errors import UserError
@@ -22,7 +24,10 @@ log = logging.getLogger(__name__)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def start_job(job: Job, launch: Launch, watchdog: Watchdog) -> None:
+def start_job(
+    job: Job, launch: Launch, watchdog: Watchdog, on_step: Callable[[dict[str, Any]], None]
+) -> bool:
+    """Returns whether any rank was asked to stop."""
     with started(job, launch, watchdog) as topology:
         if _has_finished(job, topology):
             log.info("%s has already finished its %d steps", job.run.path, job.steps)
@@ -30,7 +35,8 @@ def start_job(job: Job, launch: Launch, watchdog: Watchdog) -> None:
             if idle := [each.setting for each in changes if each.setting in job.request.given]:
                 log.info("no effect, since it has finished: %s", ", ".join(idle))
         else:
-            Training(job, topology).run(watchdog)
+            Training(job, topology).run(watchdog, on_step)
+        return topology.any(stop_requested())[0]
 
 
 @contextmanager
@@ -38,8 +44,9 @@ def started(job: Job, launch: Launch, watchdog: Watchdog) -> Iterator[Topology]:
     """The ranks are connected and the run's folder is theirs. Running out of room is a user's error."""
     limit = timedelta(minutes=job.config.run.hang_minutes)
     watchdog.begin("loading", limit.total_seconds())
+    store = watchdog.group_store()
     # The watchdog speaks before any collective times out, since it can name the culprit.
-    with ExitStack() as claim, connect(launch, job.layout, limit + timedelta(minutes=10)) as topology:
+    with ExitStack() as claim, connect(launch, job.layout, limit + timedelta(minutes=10), store) as topology:
         with topology.together():
             if topology.is_main:
                 claim.enter_context(job.run.claimed())

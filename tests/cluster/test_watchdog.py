@@ -70,9 +70,9 @@ def test_a_dead_or_frozen_rank_is_named(world, tmp_path, fault, victim):
 def test_a_job_on_another_jobs_port_says_so_and_leaves_that_job_alone(world, tmp_path):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     for key, value in {"ranks": "2", "joined/0": "1", "joined/1": "1"}.items():
-        store.set(f"watchdog/0/{key}", value)
+        store.set(f"watchdog/0/0/{key}", value)
     job = train(world, tmp_path, 2, plants=[partial(use_port, store.port)])
-    assert "port free" in job.refusal() and not store.check(["watchdog/0/verdict"])
+    assert "port free" in job.refusal() and not store.check(["watchdog/0/0/verdict"])
 
 
 def test_if_all_ranks_wait_the_one_furthest_behind_is_blamed():

@@ -114,7 +114,7 @@ def test_several_ranks_refuse_in_one_line(world, tmp_path, settings):
 
 
 def test_several_ranks_refuse_a_bad_option_once():
-    job = run_job(["train", "--recipe", "huge", "--stage", "3"], 2)
+    job = run_job(["train", "--recipe", "tiny", "--stage", "4"], 2)
     assert job.codes == [2, 2] and "invalid choice" in job.outputs[0] and job.outputs[1] == ""
 
 

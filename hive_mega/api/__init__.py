@@ -1,0 +1,1 @@
+"""Training, preprocessing and evaluation as functions. The commands are shells over them."""
