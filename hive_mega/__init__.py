@@ -8,13 +8,25 @@ from wrapt import register_post_import_hook
 from hive_mega.errors import UserError
 
 if TYPE_CHECKING:
+    from hive_mega.api.evaluation import run_evaluation
+    from hive_mega.api.preprocessing import run_preprocessing
     from hive_mega.api.training import run_training
     from hive_mega.generate.decoding import Decoding
     from hive_mega.generate.generator import Generator
     from hive_mega.model.hive import HiveModel
     from hive_mega.model.rules import Rule, register
 
-__all__ = ["Decoding", "Generator", "HiveModel", "Rule", "UserError", "register", "run_training"]
+__all__ = [
+    "Decoding",
+    "Generator",
+    "HiveModel",
+    "Rule",
+    "UserError",
+    "register",
+    "run_evaluation",
+    "run_preprocessing",
+    "run_training",
+]
 
 _HOMES = {
     "Decoding": "generate.decoding",
@@ -22,6 +34,8 @@ _HOMES = {
     "HiveModel": "model.hive",
     "Rule": "model.rules",
     "register": "model.rules",
+    "run_evaluation": "api.evaluation",
+    "run_preprocessing": "api.preprocessing",
     "run_training": "api.training",
 }
 

@@ -4,6 +4,8 @@
 # shellcheck source=examples/slurm/settings.sh
 source "$HIVE_SETTINGS"
 export PATH=$VENV/bin:$PATH HF_HOME=${HF_HOME:-$WORK/hub}
+# The jobs run in another folder than submit.sh.
+if [[ ! $RECIPE =~ ^(tiny|small|paper|[/~].*)$ ]]; then RECIPE=$(dirname "$HIVE_SETTINGS")/$RECIPE; fi
 
 data_of() { echo "$WORK/data/stage$1"; }
 run_of() { echo "$WORK/runs/stage$1"; }

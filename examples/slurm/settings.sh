@@ -16,7 +16,7 @@ IMAGES=([1]=/data/images [2]=/data/images [3]=/data/images)
 MORE_INPUT_1=() MORE_INPUT_2=() MORE_INPUT_3=()
 
 # The rest suits most clusters.
-RECIPE=paper
+RECIPE=paper # Or a YAML file of your own; a relative path starts beside this file.
 SETTINGS=() # KEY=VALUE words for all stages, such as precision=fp8.
 RANKS_PER_NODE=8
 TRAIN_OPTIONS=(--gpus-per-node="$RANKS_PER_NODE" --exclusive --mem=0) # For sbatch; --time goes here too.

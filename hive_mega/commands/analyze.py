@@ -3,15 +3,16 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from hive_mega.commands.inference import MODEL_HELP, add_model_options, open_generator, positive
-from hive_mega.commands.measuring import add_question_options, join_launch, measure, open_exams, write_json
+from hive_mega.api.exams import ExamOptions, measure, open_exams, write_json
+from hive_mega.commands.inference import MODEL_HELP, add_model_options, add_question_options, positive
+from hive_mega.commands.reading import options_for
 from hive_mega.config import MAX_DEPTH
 from hive_mega.errors import UserError
 from hive_mega.generate.decoding import EXIT_THRESHOLD, STEADY_FACTOR, Decoding
 from hive_mega.paths import local_path
 
 if TYPE_CHECKING:
-    from hive_mega.commands.measuring import Exam
+    from hive_mega.api.exams import Exam
 
 DEPTHS = (1, 2, 4, 8, 16, 32)
 
@@ -44,10 +45,12 @@ def run(arguments: argparse.Namespace) -> None:
     labels = _check(arguments)
     fixed = [Decoding.checked(depth=depth, seed=arguments.seed) for depth in sorted(set(arguments.depths))]
     sweep = [*fixed, fixed[-1].changed(exit_threshold=arguments.exit_threshold)]
-    is_main = join_launch()
+    options = ExamOptions.checked(**options_for(ExamOptions, arguments))
     from hive_mega.eval.perplexity import Perplexity
+    from hive_mega.eval.ranks import join_ranks
 
-    *_, exam = open_exams(arguments)
+    rank, _ = join_ranks()
+    *_, exam = open_exams(options)
     if isinstance(exam, Perplexity):
         raise UserError(
             f"the figures are of questions, and {exam.passages[0][0]} is plain text; `eval` takes that"
@@ -57,10 +60,10 @@ def run(arguments: argparse.Namespace) -> None:
     except OSError as error:
         raise UserError(f"cannot make {arguments.output}: {error.strerror}") from None
     studies = {
-        label: _study(model, exam, sweep, arguments)
+        label: _study(model, options, exam, sweep, arguments)
         for label, model in zip(labels, arguments.models, strict=True)
     }
-    if is_main:
+    if rank == 0:
         from hive_mega.eval.figures import draw_figures
 
         write_json(arguments.output / "analysis.json", studies)
@@ -80,18 +83,19 @@ def _check(arguments: argparse.Namespace) -> list[str]:
     return labels
 
 
-def _study(model: str, exam: "Exam", sweep: list[Decoding], arguments: argparse.Namespace) -> dict[str, Any]:
+def _study(
+    model: str, options: ExamOptions, exam: "Exam", sweep: list[Decoding], arguments: argparse.Namespace
+) -> dict[str, Any]:
     from hive_mega.eval.exact_match import ExactMatch
     from hive_mega.eval.latents import study_latents
 
-    generator = open_generator(model, arguments)
-    if isinstance(exam, ExactMatch) and not arguments.prompt:
-        prompt = exam.first_prompt(generator)
-    else:
-        prompt = generator.encode(arguments.prompt, arguments.image)
-    latents = study_latents(generator, prompt, sweep[-1])
+    generator = options.open_generator(model)
+    prompt = generator.encode(arguments.prompt, arguments.image) if arguments.prompt else None
     results = list(measure([exam], generator, sweep, heading=model))
+    if prompt is None:
+        assert isinstance(exam, ExactMatch), "--tasks needs a --prompt"
+        prompt = generator.encode(exam.asked[0].messages, exam.asked[0].images)
     return {
         "results": [{key: each[key] for key in each if key != "answers"} for each in results],
-        "latents": latents,
+        "latents": study_latents(generator, prompt, sweep[-1]),
     }

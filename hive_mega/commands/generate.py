@@ -3,7 +3,7 @@
 import argparse
 from statistics import fmean
 
-from hive_mega.commands.inference import MODEL_HELP, add_early_exit, add_model_options, open_generator
+from hive_mega.commands.inference import MODEL_HELP, add_early_exit, add_model_options
 from hive_mega.errors import UserError
 from hive_mega.generate.decoding import Decoding
 
@@ -40,7 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
     to_place = sum(prompt.count(PLACEHOLDER) for prompt in arguments.prompt)
     if to_place > len(images):
         raise UserError(f"the prompts have {to_place} {PLACEHOLDER} tags for {len(images)} images")
-    generator = open_generator(arguments.model, arguments)
+    from hive_mega.generate.generator import Generator
+
+    options = {name: getattr(arguments, name) for name in ("precision", "device", "max_tiles")}
+    generator = Generator.from_pretrained(arguments.model, compiled=arguments.compile, **options)
     turns = [(SYSTEM, arguments.system)] if arguments.system else []
     for prompt in arguments.prompt:
         turns.append((USER, prompt))

@@ -1,12 +1,12 @@
 """The options that the commands which run a trained model share."""
 
 import argparse
-from typing import TYPE_CHECKING
 
+from hive_mega.api.exams import LOG_DIR
+from hive_mega.commands.reading import add_reading_options
+from hive_mega.eval.paper import SUITE
 from hive_mega.generate.decoding import EXIT_THRESHOLD
-
-if TYPE_CHECKING:
-    from hive_mega.generate.generator import Generator
+from hive_mega.paths import local_path
 
 MODEL_HELP = "a run, a checkpoint, an export, or a Huginn folder or hub name"
 
@@ -37,14 +37,22 @@ def add_early_exit(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_generator(model: str, arguments: argparse.Namespace) -> "Generator":
-    from hive_mega.generate.generator import Generator
-
-    return Generator.from_pretrained(
-        model,
-        precision=arguments.precision,
-        device=arguments.device,
-        compiled=arguments.compile,
-        max_tiles=arguments.max_tiles,
-        batch_size=getattr(arguments, "batch_size", None),
+def add_question_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("questions")
+    add, choose = group.add_argument, group.add_mutually_exclusive_group(required=True).add_argument
+    choose(
+        "--tasks",
+        nargs="+",
+        action="extend",
+        metavar="TASK",
+        help=f"lmms-eval's tasks; '{SUITE}' is the paper's suite",
     )
+    add("--limit", type=positive, metavar="N", help="only the first N questions of each")
+    add("--batch-size", type=positive, metavar="N", help="most questions at once (default: fit to memory)")
+    add = parser.add_argument_group("with --input").add_argument
+    add_reading_options(parser, choose, add)
+    add("--shuffle-images", action="store_true", help="the blind control: give each question another image")
+    add = parser.add_argument_group("with --tasks").add_argument
+    add("--judge", action="store_true", help="add MathVista to the suite; it sends answers to OpenAI's API")
+    add("--include-path", type=local_path, metavar="DIR", help="a folder of your own tasks")
+    add("--log-dir", type=local_path, metavar="DIR", help=f"for lmms-eval's files (default: {LOG_DIR})")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from hive_mega.api.options import ReadingOptions
 from hive_mega.errors import UserError
 from hive_mega.paths import local_path
 
@@ -49,7 +50,14 @@ def add_reading_options(
     add("--max-skipped", type=float, metavar="SHARE", help="stop past this share of bad rows (default: 0.2)")
 
 
-def inputs_with_images(arguments: argparse.Namespace) -> list[tuple[str, Path | None]]:
+def options_for(kind: type[ReadingOptions], arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {name: getattr(arguments, name) for name in kind.model_fields}
+    if arguments.input:
+        return options | {"input": _inputs_with_images(arguments), "images": None}
+    return options | {"images": arguments.images and arguments.images[0]}
+
+
+def _inputs_with_images(arguments: argparse.Namespace) -> list[tuple[str, Path | None]]:
     folders: list[Path] = arguments.images or []
     groups = [each for each in arguments.in_order if isinstance(each, list)]
     if len(folders) <= 1:

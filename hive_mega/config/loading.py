@@ -98,7 +98,7 @@ def config_from(settings: Mapping[str, Any]) -> Config:
     try:
         return Config.model_validate(_nest(settings))
     except ValidationError as error:
-        raise UserError(_describe(error.errors()[0])) from None
+        raise UserError(describe_fault(error.errors()[0])) from None
 
 
 def settings_of(config: Config) -> dict[str, Any]:
@@ -169,10 +169,10 @@ def _refuse_impossible(given: Mapping[str, Any]) -> None:
     except ValidationError as error:
         for fault in error.errors():
             if fault["type"] != "value_error":
-                raise UserError(_describe(fault)) from None
+                raise UserError(describe_fault(fault)) from None
 
 
-def _describe(first: Mapping[str, Any]) -> str:
+def describe_fault(first: Mapping[str, Any]) -> str:
     key = ".".join(part for part in first["loc"] if isinstance(part, str))
     message = first["msg"].removeprefix("Value error, ")
     if isinstance(first["input"], Mapping):

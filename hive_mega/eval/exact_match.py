@@ -9,7 +9,7 @@ from tqdm import tqdm
 from hive_mega.data.encoding.faults import SkipLimit
 from hive_mega.data.encoding.images import read_image
 from hive_mega.data.encoding.prompts import check_sight
-from hive_mega.data.encoding.sample import Sample, stored_prompt
+from hive_mega.data.encoding.sample import StoredSample, stored_prompt
 from hive_mega.errors import UserError
 from hive_mega.eval.questions import FEWEST_SKIPS_TO_STOP, Question, Skipped, check_skips, shuffle_images
 from hive_mega.eval.ranks import gather_all, join_ranks, own_share
@@ -42,18 +42,20 @@ class ExactMatch:
     ) -> None:
         self.name, self.questions, self.unread, self.blind_seed = name, questions, unread, blind_seed
         self._limit = SkipLimit(max_skipped, FEWEST_SKIPS_TO_STOP)
+        self.asked: list[Question] = []  # Those that the last model could take.
         check_skips(self._limit, len(questions), unread)
 
     def evaluate(self, generator: Generator, sweep: Sequence[Decoding]) -> Iterator[Result]:
         """Under a launcher every rank calls this, and answers its share."""
-        questions, skipped = self._sift(generator)
+        prompts, skipped = self._sift(generator)
+        questions = self.asked
         if skipped:
             total = len(skipped) + len(questions)
             log.info("skipped %d of %d, the first at %s: %s", len(skipped), total, *skipped[0])
         shown = questions if self.blind_seed is None else shuffle_images(questions, self.blind_seed)
         # An answer that runs past the longest right one is wrong already.
         longest = SPARE_TOKENS + max(len(generator.tokenizer.encode(each.expected)) for each in questions)
-        share = own_share(list(zip(questions, shown, strict=True)))
+        share = [(prompt, shown[index]) for index, prompt in prompts.items()]
         rows = gather_all(_answer(generator, share, [each.changed(max_new_tokens=longest) for each in sweep]))
         for decoding, answers in zip(sweep, zip(*rows, strict=True), strict=True):
             pairs = list(zip(questions, answers, strict=True))
@@ -68,46 +70,40 @@ class ExactMatch:
                 ],
             }
 
-    def first_prompt(self, generator: Generator) -> Sample:
-        first = self._sift(generator)[0][0]
-        return generator.encode(first.messages, first.images)
+    def _sift(self, generator: Generator) -> tuple[dict[int, StoredSample], list[Skipped]]:
+        """Before any is asked, and by their own images, so that the blind control asks the same ones.
 
-    def _sift(self, generator: Generator) -> tuple[list[Question], list[Skipped]]:
-        """Before any is asked, and by their own images, so that the blind control asks the same ones."""
-        faults = gather_all([_fault(generator, each) for each in own_share(self.questions)])
-        pairs = list(zip(self.questions, faults, strict=True))
-        usable = [question for question, fault in pairs if not fault]
-        skipped = [*self.unread, *(Skipped(question.place, fault) for question, fault in pairs if fault)]
+        Returns this rank's prompts, by their place in `asked`.
+        """
+        own = {index: _encode(generator, each) for index, each in own_share(list(enumerate(self.questions)))}
+        faults = dict(gather_all([(index, each) for index, each in own.items() if isinstance(each, Skipped)]))
+        usable = [index for index in range(len(self.questions)) if index not in faults]
+        self.asked, skipped = [self.questions[index] for index in usable], [*self.unread, *faults.values()]
         check_skips(self._limit, len(usable), skipped)
-        return usable, skipped
+        prompts = enumerate(map(own.get, usable))
+        return {place: each for place, each in prompts if isinstance(each, StoredSample)}, skipped
 
 
-def _fault(generator: Generator, question: Question) -> str | None:
+def _encode(generator: Generator, question: Question) -> StoredSample | Skipped:
+    """Without its images, since those of a whole test set would not fit the memory."""
     try:
         check_sight(question.images, generator.encoding)
-        stored_prompt(question.messages, question.images, generator.tokenizer, generator.encoding)
+        prompt = stored_prompt(question.messages, question.images, generator.tokenizer, generator.encoding)
     except UserError as error:
-        return str(error)
-    return None
-
-
-def _prompt(generator: Generator, question: Question, shown: Question) -> Sample:
-    """With the images of `shown`, in the grids of its own, so that it keeps its length."""
-    stored = stored_prompt(question.messages, question.images, generator.tokenizer, generator.encoding)
-    if shown is not question:
-        stored = stored._replace(images=[read_image(image) for image in shown.images])
-    return stored.with_tiles(generator.encoding.tile_size)
+        return Skipped(question.place, str(error))
+    return prompt._replace(images=[])
 
 
 def _answer(
-    generator: Generator, share: Sequence[tuple[Question, Question]], sweep: Sequence[Decoding]
+    generator: Generator, share: Sequence[tuple[StoredSample, Question]], sweep: Sequence[Decoding]
 ) -> list[tuple[Answer, ...]]:
-    """For each question, an answer for each decoding."""
+    """For each prompt, an answer for each decoding. It shows its question's images, in its own grids."""
     rows: list[tuple[Answer, ...]] = []
     hidden = True if join_ranks()[0] else None
     with tqdm(total=len(share), unit="question", leave=False, disable=hidden) as progress:
         for window in chunked(share, WINDOW):
-            prompts = [_prompt(generator, *pair) for pair in window]
+            stored = (each._replace(images=[*map(read_image, shown.images)]) for each, shown in window)
+            prompts = [each.with_tiles(generator.encoding.tile_size) for each in stored]
             rows += zip(*(list(generator.answer_all(prompts, decoding)) for decoding in sweep), strict=True)
             progress.update(len(window))
     return rows

@@ -15,7 +15,7 @@ T = TypeVar("T")
 PATIENCE = timedelta(hours=12)  # Ranks wait while the first downloads a benchmark.
 
 
-def join_ranks() -> tuple[int, int]:
+def join_ranks(store: dist.Store | None = None) -> tuple[int, int]:
     """This process's rank and the number of ranks. Under a launcher it takes its own GPU."""
     launch = Launch.from_environment()
     if launch.ranks == 1:
@@ -24,9 +24,10 @@ def join_ranks() -> tuple[int, int]:
     if torch.cuda.is_available():
         torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
     if not dist.is_initialized():
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=PATIENCE
-        )
+        if store:
+            store.set_timeout(PATIENCE)
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, None, PATIENCE, launch.ranks, launch.rank, store)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return launch.rank, launch.ranks
 
@@ -39,7 +40,7 @@ def own_share(items: Sequence[T]) -> Sequence[T]:
 
 def gather_all(items: list[T]) -> list[T]:
     """Every rank's items, on every rank."""
-    if not dist.is_initialized():
+    if join_ranks()[1] == 1:
         return items
     shares: list[list[T]] = [[] for _ in range(dist.get_world_size())]
     dist.all_gather_object(shares, items)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hive_mega.config import Config, Request, settings_of
+from hive_mega.config import REQUIRED, Config, Request, checked_settings, config_from, settings_of
 from hive_mega.data.corpus import Corpus
 from hive_mega.errors import UserError
 from hive_mega.planning.depths import merger_shares
@@ -57,8 +57,7 @@ def idle_settings(
 
 
 def overruled_recipe(request: Request, config: Config) -> list[str]:
-    """The keys of a recipe file that have another value in a new run, though the user gave none."""
-    asked, settings = settings_of(request.config()), settings_of(config)
-    return [
-        key for key, value in request.own_recipe.items() if value is not None and asked[key] != settings[key]
-    ]
+    """The keys of a recipe file that have another value, though the user gave none."""
+    asked, settings = settings_of(config_from(checked_settings(request.own_recipe))), settings_of(config)
+    stated = (key for key, value in request.own_recipe.items() if value not in (None, REQUIRED))
+    return [key for key in stated if key not in request.given and asked[key] != settings[key]]

@@ -65,8 +65,9 @@ class Job:
             notes.append("no effect, since the run's record names neither: --recipe, --stage")
         if self.past and (source := self.past.outgrown_init(self.request)):
             notes.append(f"{source} has gone on since this run started from it")
-        if not self.past and (overruled := overruled_recipe(self.request, self.config)):
-            notes.append(f"no effect, since the weights to start from decide: {', '.join(overruled)}")
+        if overruled := overruled_recipe(self.request, self.config):
+            winner = "the run's own values" if self.past else "the weights to start from"
+            notes.append(f"no effect in the recipe, since {winner} count: {', '.join(overruled)}")
         if not self.past and (dropped := self._dropped_settings()):
             notes.append(f"an earlier start here took no step, so these do not stand: {', '.join(dropped)}")
         return notes

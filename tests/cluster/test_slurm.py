@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from hive_mega.config.recipe import SHIPPED
 from tests.support import world as small_world
 from tests.support.jobs import SETTINGS, assert_equals_unbroken, column, run_job
 
@@ -58,10 +60,11 @@ def write_settings(world, work, overrides):
         INPUT=([1]={conversations} [2]={conversations} [3]={conversations})
         IMAGES=([1]={images} [2]={images} [3]={images})
         MORE_INPUT_3=(--input {conversations} --seed 0)
-        RECIPE=tiny SETTINGS=({shlex.join(overrides)}) RANKS_PER_NODE=1 TRAIN_OPTIONS=()
+        RECIPE="my recipe.yaml" SETTINGS=({shlex.join(overrides)}) RANKS_PER_NODE=1 TRAIN_OPTIONS=()
         PREPROCESS_TASKS=2 PREPROCESS_OPTIONS=() MAX_ATTEMPTS=2
         export OMP_NUM_THREADS=1 SLURM_TMPDIR={shlex.quote(str(work))}
     """
+    shutil.copy(SHIPPED / "tiny.yaml", work / "my recipe.yaml")
     (work / "settings.sh").write_text((JOBS / "settings.sh").read_text() + edits)
     return work / "settings.sh"
 
