@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 from wrapt import ObjectProxy
 
 CHATTY_LOGGERS = ("DeepSpeed", "megatron", "torch.utils.cpp_extension", "torch.utils._pytree")
@@ -110,5 +110,6 @@ def quiet_libraries() -> None:
     warnings.filterwarnings("ignore", module=r"(megatron|deepspeed)\.")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls
     warnings.filterwarnings("ignore", r"`torch\.jit\.script` is deprecated")  # Transformer Engine's import
+    warnings.filterwarnings("ignore", "IProgress not found")  # The hub's client, in a notebook
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces its start and its stop.

@@ -16,17 +16,19 @@ from hive_mega.cluster.launcher import Launch, prefer_expandable_segments
 from hive_mega.console import CHATTY_LOGGERS, BesideProgressBars, quiet_libraries
 from hive_mega.errors import UserError
 
-_in_use = threading.RLock()  # A callback may evaluate.
+_callers: list[threading.Thread] = []  # Of the calls under way.
 
 
 @contextmanager
 def borrowed_process() -> Iterator[Launch]:
-    if not _in_use.acquire(blocking=False):
-        raise UserError(
-            "another thread is training, preprocessing or evaluating; a process does one at a time"
-        )
+    launch, caller = Launch.from_environment(), threading.current_thread()
     with ExitStack() as undo:
-        undo.callback(_in_use.release)
+        _callers.append(caller)
+        undo.callback(_callers.remove, caller)
+        if _callers[0] is not caller:
+            raise UserError("another thread is in a call of hive_mega, and a process makes one at a time")
+        if len(_callers) > 1 and launch.ranks > 1:
+            raise UserError("every rank must make this call, and on_step runs on rank 0 alone")
         undo.callback(_end_bar_monitors, threading.enumerate())
         undo.callback(gc.collect)  # The next call needs the model's memory.
         undo.callback(_restore_environment, dict(os.environ))
@@ -35,12 +37,16 @@ def borrowed_process() -> Iterator[Launch]:
         undo.enter_context(warnings.catch_warnings())
         for logger in map(logging.getLogger, CHATTY_LOGGERS):
             undo.callback(setattr, logger, "filters", [*logger.filters])
-        ours, launch = logging.getLogger("hive_mega"), Launch.from_environment()
+        ours = logging.getLogger("hive_mega")
         undo.callback(ours.setLevel, ours.level)
         ours.setLevel(logging.ERROR if launch.rank else ours.level or logging.INFO)
         if not ours.hasHandlers():  # Or else the program has said where messages go.
             ours.addHandler(handler := BesideProgressBars())
             undo.callback(ours.removeHandler, handler)
+        if torch := sys.modules.get("torch"):  # Or else the program has set nothing in it.
+            undo.enter_context(torch.random.fork_rng([]))
+            undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
         quiet_libraries()
         prefer_expandable_segments()
         yield launch

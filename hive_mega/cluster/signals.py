@@ -30,12 +30,12 @@ def stopping_gently(speaks: bool, may_exit: bool) -> Iterator[None]:
         _received.append(number)
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.SIG_DFL if may_exit else signal.default_int_handler)
-            if speaks:  # Not print, which the handler may have interrupted.
-                with suppress(OSError):
+            if speaks and os.getpid() == process:  # A forked worker inherits this handler.
+                with suppress(OSError):  # Not print, which the handler may have interrupted.
                     os.write(2, b"\nstopping after this step; another Ctrl-C quits without saving\n")
 
     # Only the main thread gets signals, and a handler that Python did not install could not be put back.
-    is_main = threading.current_thread() is threading.main_thread()
+    process, is_main = os.getpid(), threading.current_thread() is threading.main_thread()
     heeded = [number for number in STOP_SIGNALS if is_main and signal.getsignal(number) is not None]
     if signal.SIGHUP in heeded and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
         heeded.remove(signal.SIGHUP)

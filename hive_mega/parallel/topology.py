@@ -101,7 +101,6 @@ def connect(
             torch.cuda.set_device(device)
         else:
             at_end.enter_context(tuned_for_training(launch.local_ranks))
-        at_end.enter_context(torch.random.fork_rng([]))  # The data loader draws from it.
         # Both libraries keep their groups in globals.
         at_end.callback(parallel_state.destroy_model_parallel)
         at_end.callback(setattr, deepspeed_groups, "mpu", deepspeed_groups.mpu)

@@ -46,7 +46,7 @@ def process_state():
         ],
         "logging": [(each.level, each.propagate, [*each.handlers], [*each.filters]) for each in loggers],
         "python": ([*warnings.filters], dict(os.environ), sys.excepthook, sys.stdout, sys.stderr),
-        "torch": (torch.get_num_threads(), torch.get_rng_state().tolist()),
+        "torch": (torch.get_num_threads(), torch.get_default_dtype(), torch.get_rng_state().tolist()),
         "groups": (dist.is_initialized(), parallel_state.is_initialized()),
         # zarr keeps one event loop and its pool for a process.
         "threads": [each for each in threading.enumerate() if not each.name.startswith(("zarr", "asyncio"))],
@@ -60,6 +60,7 @@ def assert_unchanged(before):
 
 
 def survive_faults_on_two_ranks(world, run):
+    torch.set_default_dtype(torch.float64)
     before, seen = process_state(), []
     with pytest.raises(UserError, match="did you mean"):
         train(world, run, more={"train.stepz": 1} if own_rank() else None)

@@ -5,12 +5,12 @@ import traceback
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from difflib import get_close_matches
 from importlib.util import find_spec
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from hive_mega.config.reading import suggestion
 from hive_mega.errors import UserError
 from hive_mega.eval.paper import BENCHMARKS
 from hive_mega.eval.ranks import gather_all, join_ranks
@@ -41,8 +41,7 @@ class Tasks:
             self._manager = TaskManager(include_path=str(include_path) if include_path else None)
         known = self._manager.all_tasks
         if unknown := next((name for name in names if name not in known), None):
-            guess = "".join(f"; did you mean {near}?" for near in get_close_matches(unknown, known, 1))
-            raise UserError(f"lmms-eval has no task {unknown}{guess}")
+            raise UserError(f"lmms-eval has no task {unknown}{suggestion(unknown, known)}")
 
     def evaluate(self, generator: Generator, sweep: Sequence[Decoding]) -> Iterator[Result]:
         """Under a launcher every rank calls this, and the first gets the results."""
