@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.asyncio import tqdm  # As tqdm.auto, which would warn in a notebook without widgets.
 from wrapt import ObjectProxy
 
 CHATTY_LOGGERS = ("DeepSpeed", "megatron", "torch.utils.cpp_extension", "torch.utils._pytree")
