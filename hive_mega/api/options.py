@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from hive_mega.config import Settings
 from hive_mega.config.loading import describe_fault
@@ -19,6 +19,8 @@ Text = Annotated[str, Field(min_length=1)]
 
 class ReadingOptions(Settings):
     """Named as on the command line. An input may be a pair, with an image folder of its own."""
+
+    model_config = ConfigDict(allow_inf_nan=True)  # Each number has a range, whose refusal says more.
 
     input: Annotated[Many[Text | tuple[Text, LocalPath | None]], Field(min_length=1)] | None = None
     images: LocalPath | None = None
