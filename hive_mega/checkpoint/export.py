@@ -27,7 +27,7 @@ from hive_mega.data.encoding.tokenizer import SPELLINGS, Tokenizer
 from hive_mega.errors import UserError
 from hive_mega.model.backbones import backbone_of
 from hive_mega.model.hive import HiveModel
-from hive_mega.model.weights import WHOLE, Weights, check_weights, renamed
+from hive_mega.model.weights import WHOLE, Weights, renamed
 
 SHARD_BYTES = 4 * 10**9
 TEXT_SPECIALS = 5  # The first of SPELLINGS. Huginn's tokenizer has its own names for the ids of the others.
@@ -50,7 +50,7 @@ def export_model(
     if output.exists() or output.is_symlink():
         raise UserError(f"{output} exists already; choose another --output")
     pretrained = open_for_inference(source)
-    check_weights(pretrained.weights, HiveModel.on_meta(pretrained.config))
+    HiveModel.fitting(pretrained.config, pretrained.weights)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", f"{output.name}.", output.parent) as staging:
@@ -144,7 +144,7 @@ def _model_card(pretrained: Pretrained, weights: Weights, backbone_only: bool) -
     return template.read_text(encoding="utf-8").format(
         backbone=config.backbone,
         depth=config.depth,
-        rule=f"`{config.rule}`, which a program must register first" if config.rule else "the paper's",
+        rule=f"\n| Rule for the state | `{config.rule}`; register it first |" if config.rule else "",
         parameters=sum(math.prod(each.shape) for each in weights.values()),
         step=checkpoint.record.step if checkpoint else "not recorded",
         encoder=f"`{vision.encoder}`, cues from blocks {list(vision.taps)}" if vision else "none",

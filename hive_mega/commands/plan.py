@@ -3,6 +3,7 @@
 import argparse
 import logging
 import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -117,5 +118,8 @@ def _launch_command(arguments: argparse.Namespace, config: Config, layout: Layou
     added |= {"model.init": "PREVIOUS_RUN"} if config.model.init == REQUIRED else {}
     settings = [word for word in arguments.overrides if word.partition("=")[0] not in added]
     files = [word for file in arguments.config for word in ("--config", str(file))]
-    script = [f"pretrain/run_stage{arguments.stage}.py", "--recipe", arguments.recipe, *files]
+    program = [f"pretrain/run_stage{arguments.stage}.py"]
+    if config.model.rule:  # Only the user's own program knows it.
+        program = [*["--no_local_rank"] * (nodes == 1), sys.argv[0], "train", f"--stage={arguments.stage}"]
+    script = [*program, "--recipe", arguments.recipe, *files]
     return shlex.join([*launcher, *script, *settings, *(f"{key}={value}" for key, value in added.items())])

@@ -54,8 +54,8 @@ def read_mapping(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any
 
 def as_text(value: Any) -> Any:
     """So that True is no count of steps, and numpy's float32 0.1 is 0.1."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
+    if isinstance(value, os.PathLike | type):  # A class is a rule.
+        return value.__name__ if isinstance(value, type) else os.fspath(value)
     if hasattr(value, "tolist") and not isinstance(value, Number):  # An array or a tensor.
         value = value.tolist()
     if isinstance(value, list | tuple | range):

@@ -24,7 +24,7 @@ from hive_mega.planning.layout import possible_layouts
 
 # These decide what a step computes, so a run that changed one would be another run.
 IDENTITY = (
-    *("model.backbone.", "model.vision.", "depth."),
+    *("model.backbone.", "model.vision.", "model.rule", "depth."),
     *("train.global_batch", "train.parts", "run.seed", "data.shuffle_window"),
 )
 # These change the weights that the remaining steps lead to.

@@ -20,6 +20,7 @@ from hive_mega.job.idle import check_all_parts_learn, idle_settings, overruled_r
 from hive_mega.job.run_folder import RunFolder
 from hive_mega.job.run_record import RunRecord
 from hive_mega.job.starting_weights import fitted_config, initial_weights, open_init
+from hive_mega.model.rules import check_rule
 from hive_mega.model.weights import Weights
 from hive_mega.planning.layout import Layout, check_fp8_shapes, choose_layout
 
@@ -138,6 +139,7 @@ def prepare_job(request: Request, ranks: int) -> Job:
     )
     if config.uses_fp8:
         check_fp8_shapes(backbone, layout.tensor)
+    check_rule(config.model.rule, backbone.width)
     _check_data(config, corpus, valid, init)
     if config.run.wandb and not find_spec("wandb"):
         raise UserError("run.wandb needs Weights & Biases: pip install wandb")

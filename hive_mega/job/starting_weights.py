@@ -21,7 +21,7 @@ from hive_mega.errors import UserError
 from hive_mega.model.fresh import fresh_weights
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.vision import with_taps
-from hive_mega.model.weights import Weights, check_weights
+from hive_mega.model.weights import Weights
 
 TAPS = "model.vision.taps"
 
@@ -51,7 +51,7 @@ def fitted_config(request: Request, init: Pretrained | None, defaults: dict[str,
     if {*config.model.vision.taps} <= {*dictated.get(TAPS, ())}:
         dictated.pop(TAPS, None)
     if differences := describe_differences(dictated, settings_of(config)):
-        raise UserError(f"the weights to start from have another shape: their {differences}")
+        raise UserError(f"the weights to start from are of another model: their {differences}")
     return config
 
 
@@ -62,7 +62,7 @@ def initial_weights(
     if config.model.vision_init and not (init and init.config.vision):
         weights |= encoder_weights(config.model.vision_init, config.model.vision)
     if init:
-        check_weights(init.weights, HiveModel.on_meta(init.config))
+        HiveModel.fitting(init.config, init.weights)
         old, new = init.config.vision and init.config.vision.taps, config.model.vision.taps
         weights |= with_taps(init.weights, old, new) if old and old != new else init.weights
     return weights

@@ -95,6 +95,8 @@ class ResidentLinear(nn.Module):
         self.operand, self.transposed = (), ()
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.ndim != 2:
+            return self.forward(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
         if not torch.is_grad_enabled():
             return self.products.multiply(self.products.cast(x), self.operand, forward=True)
         return _ResidentProduct.apply(

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from hive_mega.config import Precision
+from hive_mega.config import FP8_ALIGNMENT, Precision
 from hive_mega.errors import UserError
 from hive_mega.kernels.fp8 import Fp8Products
 from hive_mega.kernels.linear import PackedProducts, Products, Projection, ResidentLinear
@@ -40,7 +40,13 @@ def choose_products(
 
 def make_resident(module: nn.Module, products: Products) -> None:
     for name, layer in list(module.named_modules()):
-        if isinstance(layer, Projection) and not layer.weight.is_meta:
+        if type(layer) is Projection and not layer.weight.is_meta:  # A subclass would lose its forward.
+            if (
+                products.is_fp8
+                and layer.weight.is_cuda
+                and any(size % FP8_ALIGNMENT for size in layer.weight.shape)
+            ):
+                raise UserError(f"FP8 needs multiples of {FP8_ALIGNMENT}, and {name} is {layer}")
             module.set_submodule(name, ResidentLinear(layer.weight, products))
 
 

@@ -9,16 +9,19 @@ from torch import Tensor, nn
 
 from hive_mega.config import ModelConfig
 from hive_mega.model.hive import HiveModel
-from hive_mega.model.rules import create_rule
+from hive_mega.model.rules import find_rule
 from hive_mega.model.vision import VisionTower
-from hive_mega.model.weights import LazyTensor, Weights
+from hive_mega.model.weights import LazyTensor, Weights, shapes_of
 from hive_mega.seeds import Stream, derive_seed
 
 
 def fresh_weights(config: ModelConfig, mean_depth: float, seed: int, device: torch.device) -> Weights:
     model, width = HiveModel.on_meta(config), config.backbone.width
     # These modules draw their own weights, and the backbone draws the rest.
-    makers: dict[str, Callable[..., nn.Module]] = {"vision": VisionTower, "rule": create_rule}
+    makers: dict[str, Callable[..., nn.Module]] = {
+        "vision": VisionTower,
+        "rule": lambda name, width: find_rule(name)(width),
+    }
 
     @cache
     def drawn_by(child: str) -> dict[str, Tensor]:
@@ -33,5 +36,5 @@ def fresh_weights(config: ModelConfig, mean_depth: float, seed: int, device: tor
         generator.manual_seed(derive_seed(seed, Stream.WEIGHTS, zlib.crc32(name.encode())))
         return model.backbone.draw_weight(name, shape, mean_depth, generator)[rows]
 
-    shapes = {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
+    shapes = shapes_of(model.state_dict())
     return {name: LazyTensor(shape, partial(draw, name, shape)) for name, shape in shapes.items()}

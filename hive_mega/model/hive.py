@@ -14,11 +14,11 @@ from hive_mega.config.anatomy import Part
 from hive_mega.errors import UserError
 from hive_mega.model.backbones import backbone_of
 from hive_mega.model.contexts import Contexts, DenseContext
-from hive_mega.model.rules import create_rule
+from hive_mega.model.rules import check_rule, check_rule_weights, find_rule
 from hive_mega.model.traits import Traits, declared_traits
 from hive_mega.model.vision import VisionTower
 from hive_mega.model.vocabulary import Vocabulary
-from hive_mega.model.weights import WHOLE, Weights, check_weights, truncated_normal
+from hive_mega.model.weights import WHOLE, Weights, check_weights, shapes_of, truncated_normal
 
 # The other children are named as their parts are.
 PART_OF_CHILD: dict[str, Part] = {"adapter_input": "drive", "adapter_state": "entry", "final_norm": "norm"}
@@ -64,7 +64,7 @@ class HiveModel(nn.Module):
         self.prelude = Stack(backbone.block() for _ in range(shape.prelude_blocks))
         self.adapter_state, self.adapter_input = backbone.adapter()
         self.core = Stack(backbone.block() for _ in range(shape.core_blocks))
-        self.rule = create_rule(config.rule, shape.width) if config.rule else None
+        self.rule = find_rule(config.rule)(shape.width) if config.rule else None
         self.coda = Stack(backbone.block() for _ in range(shape.coda_blocks))
         self.final_norm = backbone.final_norm()
 
@@ -98,7 +98,9 @@ class HiveModel(nn.Module):
             for cue in cues:
                 x.flatten(0, -2).index_add_(0, *cue)
         x = self.core(x, contexts, blocks)
-        return self.rule(state, x).to(x.dtype) if self.rule and self.core.ends_with(blocks) else x
+        if self.rule is not None and self.core.ends_with(blocks):
+            x = self.rule(state.flatten(0, -2), x.flatten(0, -2)).to(x.dtype).view_as(x)
+        return x
 
     def read_out(
         self, x: Tensor, contexts: Contexts, rows: Tensor | None = None, blocks: range | None = None
@@ -182,10 +184,18 @@ class HiveModel(nn.Module):
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
     ) -> Self:
-        model = cls.on_meta(config)
-        check_weights(weights, model)
+        model = cls.fitting(config, weights)
         state = {name: weights[name].read(WHOLE).to(device, dtype, copy=True) for name in model.state_dict()}
         model.load_state_dict(state, assign=True)
+        return model
+
+    @classmethod
+    def fitting(cls, config: ModelConfig, weights: Weights) -> Self:
+        """As `on_meta`, if these are all its weights."""
+        check_rule(config.rule, config.backbone.width)
+        model = cls.on_meta(config)
+        check_rule_weights(shapes_of(model.state_dict()), shapes_of(weights))
+        check_weights(weights, model)
         return model
 
     @classmethod

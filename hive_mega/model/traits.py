@@ -1,16 +1,18 @@
 """What modules declare about their weights, for those who train and shard them from outside.
 
-A module may set `role`, which holds for all below it, and `decayed`, the names of its own weights that
-decay. It is a `Splittable` if tensor parallelism divides it, and its `Projection` layers may run in FP8.
+A module may set `role`, and `decayed`, the names of its weights that decay. Both hold for all below
+it. It is a `Splittable` if tensor parallelism divides it, and its `Projection` layers may run in FP8.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from more_itertools import always_iterable
 from torch import Tensor, nn
 
 from hive_mega.config import TrainConfig
 from hive_mega.config.anatomy import Part, Role
+from hive_mega.errors import UserError
 
 
 class Split(NamedTuple):
@@ -47,23 +49,24 @@ class Traits(NamedTuple):
         return not self.frozen and train.trains(self.role)
 
 
-def declared_traits(
-    module: nn.Module,
-    prefix: str,
-    part: Part,
-    block: int | None = None,
-    role: Role = "backbone",
-    splits: dict[str, Split] | None = None,
-) -> Iterator[tuple[str, Traits]]:
-    role, splits = getattr(module, "role", role), splits or {}
-    if isinstance(module, Splittable):
-        splits = {f"{prefix}.{name}": split for name, split in module.splits().items()}
-    for own, weight in module.named_parameters(recurse=False):
-        name, decayed = f"{prefix}.{own}", getattr(module, "decayed", ["weight"] * (weight.ndim > 1))
-        yield name, Traits(part, block, role, not weight.requires_grad, own in decayed, splits.get(name))
-    for index, (name, child) in enumerate(module.named_children()):
-        place = index if block is None and isinstance(module, nn.ModuleList) else block
-        yield from declared_traits(child, f"{prefix}.{name}", part, place, role, splits)
+def declared_traits(root: nn.Module, prefix: str, part: Part) -> Iterator[tuple[str, Traits]]:
+    modules = dict(root.named_modules(prefix=prefix))
+    weights, splits, decays = dict(root.named_parameters(prefix)), dict[str, Split](), dict[str, bool]()
+    for path, module in modules.items():
+        if isinstance(module, Splittable):
+            splits |= {f"{path}.{name}": split for name, split in module.splits().items()}
+        if hasattr(module, "decayed"):
+            decays |= {name: False for name, _ in module.named_parameters(path)}
+            decays |= {f"{path}.{name}": True for name in always_iterable(getattr(module, "decayed"))}  # noqa: B009
+    for name in (splits.keys() | decays.keys()) - weights.keys():
+        raise UserError(f"{name} is declared in `splits` or `decayed`, and is no parameter")
+    for name, weight in weights.items():
+        words = name.split(".")
+        owners = (modules[".".join(words[:end])] for end in range(len(words) - 1, 0, -1))
+        role: Any = next((owner.role for owner in owners if hasattr(owner, "role")), "backbone")
+        block = int(words[1]) if isinstance(root, nn.ModuleList) else None
+        decay = decays.get(name, weight.ndim > 1 and words[-1] == "weight")
+        yield name, Traits(part, block, role, not weight.requires_grad, decay, splits.get(name))
 
 
 def use_split_order(model: nn.Module) -> None:

@@ -46,6 +46,10 @@ def open_safetensors(files: Iterable[Path]) -> dict[str, LazyTensor]:
     return weights
 
 
+def shapes_of(weights: Mapping[str, LazyTensor | Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(weight.shape) for name, weight in weights.items()}
+
+
 def renamed(weights: Weights, prefixes: Mapping[str, str]) -> dict[str, LazyTensor]:
     """Those that have one of the prefixes, with its replacement."""
     return {

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from hive_mega.config import ModelConfig, TrainConfig
 from hive_mega.model.hive import HiveModel
+from hive_mega.model.rules import check_rule_weights
 from hive_mega.model.traits import use_split_order
-from hive_mega.model.weights import KINDS, Weights
+from hive_mega.model.weights import KINDS, Weights, shapes_of
 from hive_mega.parallel.shards import Shard, shard_of
 from hive_mega.parallel.step_weights import StepWeights
 from hive_mega.parallel.tensor import split_model
@@ -32,7 +33,7 @@ class ShardedModel:
     ) -> None:
         self.topology = topology
         self.model = HiveModel.on_meta(config)  # What other stages run stays on the meta device.
-        self.shapes = {name: tuple(parameter.shape) for name, parameter in self.model.named_parameters()}
+        self.shapes = shapes_of(self.model.state_dict())
         self.traits = self.model.traits()
         self.trained = {name for name, traits in self.traits.items() if traits.trains(train)}
         self.stages = {name: placement.stages_of(each.part, each.block) for name, each in self.traits.items()}
@@ -69,6 +70,9 @@ class ShardedModel:
     def load(self, arrays: Mapping[str, Weights], updates: int = 0) -> None:
         """`arrays` has `weights`, and the Adam moments when resuming. Each rank reads only its pieces."""
         replica, replicas = self.topology.place.replica, self.topology.layout.replicas
+        for kind, stored in arrays.items():
+            kept = {name: shape for name, shape in self.shapes.items() if kind in self.kinds(name)}
+            check_rule_weights(kept, shapes_of(stored))
         with self.topology.together():
             for name, shard in self.shards.items():
                 for kind in arrays.keys() & self.kinds(name):

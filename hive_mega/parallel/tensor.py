@@ -11,22 +11,39 @@ from megatron.core.tensor_parallel import (
     vocab_parallel_cross_entropy,
 )
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.traits import Splittable
 
 
 class Summed(nn.Module):
-    """A module whose weights are shards: its input goes to all ranks, and their outputs add up."""
+    """A module whose weights are shards: its inputs go to all ranks, and their outputs add up."""
 
     def __init__(self, inner: nn.Module, group: dist.ProcessGroup) -> None:
         super().__init__()
         self.inner = inner
         self.group = group
 
-    def forward(self, x: Tensor, *context: object) -> Tensor:
-        partial = self.inner(copy_to_tensor_model_parallel_region(x, self.group), *context)
-        return reduce_from_tensor_model_parallel_region(partial, self.group)
+    def forward(self, *inputs: object, **named: object) -> Tensor:
+        inputs, named = tree_map_only(Tensor, self._shared, (inputs, named))
+        return reduce_from_tensor_model_parallel_region(self.inner(*inputs, **named).contiguous(), self.group)
+
+    def _shared(self, x: Tensor) -> Tensor:
+        x = copy_to_tensor_model_parallel_region(x, self.group)
+        return _OwnGradient.apply(x) if x.requires_grad else x
+
+
+class _OwnGradient(torch.autograd.Function):
+    """Megatron adds up in place, and so needs a gradient that is contiguous, and no other input's too."""
+
+    @staticmethod
+    def forward(ctx: object, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: object, gradient: Tensor) -> Tensor:
+        return gradient.clone(memory_format=torch.contiguous_format)
 
 
 class SplitVocabulary(VocabParallelEmbedding):

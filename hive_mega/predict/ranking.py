@@ -6,6 +6,7 @@ from statistics import fmean
 from hive_mega.config import Config
 from hive_mega.data.corpus import Corpus
 from hive_mega.errors import UserError
+from hive_mega.model.rules import check_rule
 from hive_mega.planning.depths import draw_depths
 from hive_mega.planning.hardware import Hardware
 from hive_mega.planning.layout import Layout, check_fp8_shapes, possible_layouts
@@ -26,6 +27,7 @@ class Candidate:
 
 def rank_layouts(config: Config, corpus: Corpus, devices: int, hardware: Hardware) -> list[Candidate]:
     """Best first; those that do not fit come last."""
+    check_rule(config.model.rule, config.model.backbone.width)
     order, steps = corpus.order(config.run.seed), config.train.steps_on(len(corpus))
     costed = range(1, min(steps, COSTED_STEPS) + 1)
     batches = [corpus.lengths(order.batch(step, config.train.global_batch)) for step in costed]

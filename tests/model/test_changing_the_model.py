@@ -12,10 +12,12 @@ import pytest
 import torch
 from torch import nn
 
-from hive_mega import Generator, HiveModel, Rule, UserError, register
+from hive_mega import Generator, HiveModel, Rule, UserError, cli, register, run_training
 from hive_mega.checkpoint.export import export_model
 from hive_mega.generate.batch import Batch
+from hive_mega.kernels.linear import Projection, ResidentLinear
 from hive_mega.model import rules
+from hive_mega.model.traits import Split, Splittable
 from hive_mega.seeds import Stream, derive_seed
 from tests.support.plain_hive import PlainHive
 from tests.support.plain_training import train_plainly
@@ -98,24 +100,109 @@ def test_a_model_without_a_rule_stores_no_word_of_one(world):
     assert "rule" not in json.loads((world.init / "zarr.json").read_bytes())["attributes"]["record"]["model"]
 
 
+def rule_with(forward=lambda self, state, proposal: proposal, **members):
+    def create(self, width):
+        Rule.__init__(self)
+        for name, member in members.items():
+            setattr(self, name, member(width) if callable(member) else member)
+
+    return register(type("Odd", (Rule,), {"__init__": create, "forward": forward, "__module__": __name__}))
+
+
+def scale(width, trained=True):
+    return nn.Parameter(torch.zeros(width), trained)
+
+
 @pytest.mark.parametrize(
     ("members", "fault"),
     [
-        ({"scale": nn.Buffer(torch.ones(1))}, "is a buffer"),
-        ({"scale": nn.Parameter(torch.tensor(1.0))}, "has no dimension"),
-        (dict.fromkeys("ab", nn.Linear(2, 2)), "second name"),
+        ({"k": lambda _: nn.Buffer(torch.ones(1))}, "keeps a tensor in k"),
+        ({"k": torch.ones}, "keeps a tensor in k"),
+        ({"k": lambda _: nn.Parameter(torch.tensor(1.0))}, "a shape such as"),
+        ({"k": lambda width: nn.Parameter(torch.arange(width), False)}, "floating-point"),
+        ({"k": lambda width: nn.ModuleList([nn.Linear(width, 2)] * 2)}, "two names"),
+        ({"k": scale, "role": "connector"}, "sets a role"),
+        ({"k": scale, "decayed": ["kk"]}, r"rule\.kk is declared"),
+        ({"k": lambda _: torch.ones(1).item()}, r"fails at .*test_changing_the_model.py:\d+: RuntimeError"),
+        ({"forward": Rule.forward}, "needs a forward"),
+        ({"forward": lambda _, s, p: p[:, :3]}, r"into \(16, 3\)"),
+        ({"forward": lambda _, s, p: s.add_(p)}, "in place"),
+        ({"k": scale, "forward": lambda self, s, p: p + self.k * nn.functional.dropout(s)}, "at random"),
+        ({"k": scale, "forward": lambda self, s, p: p + self.k * s.mean(0)}, "mixes its tokens"),
     ],
 )
-def test_weights_that_could_not_be_stored_are_refused(members, fault):
-    @register
-    class Odd(Rule):
-        def __init__(self, width):
-            super().__init__(width)
-            for name, member in members.items():
-                setattr(self, name, member)
+def test_an_unsound_rule_is_refused_before_any_work(world, tmp_path, members, fault):
+    rule_with(**members)
+    with pytest.raises(SystemExit, match=fault):
+        cli.main(world.command(tmp_path / "run", 3, {"model.rule": "Odd"}))
+    assert not (tmp_path / "run").exists()
 
-    with pytest.raises(UserError, match=fault):
-        rules.create_rule("Odd", 80)
+
+def test_a_run_keeps_its_rule_and_a_name_its_class(world, gated):
+    with pytest.raises(SystemExit, match=r"model\.rule is Gate, not None"):
+        cli.main(world.command(gated, 3, GATED | {"model.rule": "null", "train.steps": 5}))
+    with pytest.raises(UserError, match="has registered a Gate already"):
+        register(type("Gate", (Rule,), {"__module__": __name__}))
+
+
+def check_edited_class(world, run, export):
+    from transformers import AutoModelForCausalLM
+
+    for members in ({}, {"keep": lambda width: nn.Linear(2 * width, 1)}):
+        rules._registered["Gate"] = rule_with(**members)
+        with pytest.raises(UserError, match=r"not the one that was saved: rule\.keep\.bias was \(80,\)"):
+            HiveModel.from_pretrained(run)
+        with pytest.raises(UserError, match="not the one that was saved"):
+            run_training("tiny", 3, {"run.dir": run, "train.steps": 5})
+    rules._registered["Gate"] = rule_with(keep=lambda width: nn.Linear(2 * width, width), more=scale)
+    with pytest.raises(UserError, match=r"rule\.more"):
+        AutoModelForCausalLM.from_pretrained(export)
+
+
+def test_weights_do_not_load_into_a_class_that_was_edited_since(world, gated, tmp_path):
+    export_model(gated, tmp_path / "export")
+    run_ranks(1, check_edited_class, world, shutil.copytree(gated, tmp_path / "run"), tmp_path / "export")
+
+
+class Squashed(Projection):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+@register
+class Wide(Rule, Splittable):
+    """Split as a whole, with a layer on three dimensions and one of its own kind."""
+
+    decayed = ("mix.weight",)
+
+    def __init__(self, width):
+        super().__init__()
+        self.mix, self.out = Projection(width, 32), Squashed(32, width)
+
+    def forward(self, state, proposal):
+        hidden = self.mix(torch.stack([state, proposal], dim=1)).sum(1)
+        return nn.functional.linear(hidden.tanh(), self.out.weight)
+
+    def splits(self):
+        units = torch.arange(32).view(1, -1, 1)
+        return {"mix.weight": Split(0, units), "out.weight": Split(1, units)}
+
+
+def train_wide(command):
+    cli.main(command)  # Unpickling this function has imported the rule.
+
+
+def test_a_rule_that_declares_its_splits_trains_alike_on_tp2(world, tmp_path):
+    for ranks in (1, 2):
+        settings = {"model.rule": "Wide", "parallel.tensor": ranks, "train.steps": 2}
+        run_ranks(ranks, train_wide, world.command(tmp_path / str(ranks), 3, settings))
+    alone, split = ([line["grad_norm"] for line in read_metrics(tmp_path / name)] for name in "12")
+    assert split == pytest.approx(alone, rel=1e-4)
+    model = Generator.from_pretrained(tmp_path / "2").engine.model
+    assert (type(model.rule.mix), type(model.rule.out)) == (ResidentLinear, Squashed)
+    assert [
+        traits.decays for traits in HiveModel.on_meta(model.config).traits().values() if traits.part == "rule"
+    ] == [True, False]
 
 
 def check_edits(world):

@@ -27,6 +27,14 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         self.model = HiveModel(export_config(config.to_dict()))
         self.post_init()
 
+    @classmethod
+    def from_pretrained(cls, *arguments: Any, output_loading_info: bool = False, **options: Any) -> Any:
+        """transformers would only warn, and leave a missing weight uninitialised."""
+        model, found = super().from_pretrained(*arguments, output_loading_info=True, **options)
+        if odd := sorted({*found["missing_keys"], *found["unexpected_keys"]}):
+            raise UserError(f"the stored weights are not this model's, or its rule's: {', '.join(odd[:3])}")
+        return (model, found) if output_loading_info else model
+
     def forward(
         self,
         input_ids: Tensor,
