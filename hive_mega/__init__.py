@@ -8,25 +8,14 @@ from wrapt import register_post_import_hook
 from hive_mega.errors import UserError
 
 if TYPE_CHECKING:
-    from hive_mega.api.evaluation import run_evaluation
-    from hive_mega.api.preprocessing import run_preprocessing
-    from hive_mega.api.training import run_training
-    from hive_mega.generate.decoding import Decoding
-    from hive_mega.generate.generator import Generator
-    from hive_mega.model.hive import HiveModel
-    from hive_mega.model.rules import Rule, register
-
-__all__ = [
-    "Decoding",
-    "Generator",
-    "HiveModel",
-    "Rule",
-    "UserError",
-    "register",
-    "run_evaluation",
-    "run_preprocessing",
-    "run_training",
-]
+    from hive_mega.api.evaluation import run_evaluation as run_evaluation
+    from hive_mega.api.preprocessing import run_preprocessing as run_preprocessing
+    from hive_mega.api.training import run_training as run_training
+    from hive_mega.generate.decoding import Decoding as Decoding
+    from hive_mega.generate.generator import Generator as Generator
+    from hive_mega.model.hive import HiveModel as HiveModel
+    from hive_mega.model.rules import Rule as Rule
+    from hive_mega.model.rules import register as register
 
 _HOMES = {
     "Decoding": "generate.decoding",
@@ -38,6 +27,7 @@ _HOMES = {
     "run_preprocessing": "api.preprocessing",
     "run_training": "api.training",
 }
+__all__ = ["UserError", *_HOMES]
 
 # Exports open with transformers' Auto classes, yet only a program that uses those pays for importing them.
 register_post_import_hook(

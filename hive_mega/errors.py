@@ -9,11 +9,15 @@ class UserError(Exception):
 
 
 @contextmanager
-def file_errors_explained() -> Iterator[None]:
+def file_errors_explained(failure: str | None = None) -> Iterator[None]:
     """A file that the system will not open is the user's to fix, wherever it is met."""
     try:
         yield
     except OSError as error:
-        if error.filename is None:
+        if not failure and error.filename is None:
             raise
-        raise UserError(f"cannot use {error.filename}: {error.strerror}") from None
+        raise UserError(f"{failure or f'cannot use {error.filename}'}: {error.strerror}") from None
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]

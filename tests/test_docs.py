@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hive_mega.cli import parse_arguments
-from hive_mega.commands.recipe import read_request
+from hive_mega.commands.arguments import read_request
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

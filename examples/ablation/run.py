@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 
 from experiment import Experiment, Inputs, Run
-from hive_mega.commands.inference import positive
 from hive_mega.commands.parsing import Parser
 from hive_mega.config import load_config
 from hive_mega.data.encoding.faults import MAX_SKIPPED
@@ -37,6 +36,12 @@ RESERVED = (
     "depth.fixed",
     "train.global_batch",
 )
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not at least 1")
+    return int(text)
 
 
 def parse_arguments() -> argparse.Namespace:

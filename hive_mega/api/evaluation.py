@@ -8,8 +8,8 @@ from typing import Any
 
 from more_itertools import always_iterable
 
-from hive_mega.api.exams import ExamOptions, measure, open_exams, write_json
 from hive_mega.api.process import borrowed_process
+from hive_mega.config.options import ExamOptions
 from hive_mega.config.reading import as_text
 from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.eval.results import Result
@@ -30,10 +30,11 @@ def run_evaluation(
     Returns a result for each task and depth. Under a launcher every rank calls this, and gets them all.
     """
     given = ExamOptions.checked(**options)
-    decoding = Decoding.checked(exit_threshold=as_text(early_exit), seed=given.seed)
+    decoding = Decoding.checked(exit_threshold=early_exit, seed=given.seed)
     sweep = list(dict.fromkeys(decoding.changed(depth=each) for each in always_iterable(as_text(depths))))
     with borrowed_process() as launch, ExitStack() as stack, file_errors_explained():
         report = None if json is None else _checked_report(local_path(json))
+        from hive_mega.api.exams import measure, open_exams, open_generator, write_json
         from hive_mega.cluster.raising_watchdog import RaisingWatchdog
         from hive_mega.eval.ranks import gather_all, join_ranks
         from hive_mega.kernels.crowding import sharing_ends
@@ -42,7 +43,7 @@ def run_evaluation(
         if launch.ranks > 1:
             join_ranks(stack.enter_context(RaisingWatchdog(launch)).group_store())
         exams, results = open_exams(given), []
-        generator = given.open_generator(model)
+        generator = open_generator(model, given)
         as_trained = decoding.changed(depth=generator.engine.model.config.depth)
         for result in measure(exams, generator, sweep or [as_trained]):
             results.append(result)

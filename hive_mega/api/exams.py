@@ -1,32 +1,29 @@
-"""What `eval` and `analyze` share: their options, where the questions come from, and the table of results."""
+"""What `eval` and `analyze` share: where the questions come from, and the table of results."""
 
 import json
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pydantic import PositiveInt
-
-from hive_mega.api.options import LocalPath, Many, ReadingOptions, Text
-from hive_mega.config import Precision
-from hive_mega.errors import UserError
+from hive_mega.config.options import LOG_DIR, ExamOptions
+from hive_mega.data.preprocess.report import describe_passed_over, list_counts
+from hive_mega.data.reading.inputs import find_inputs
+from hive_mega.errors import UserError, file_errors_explained
+from hive_mega.eval.exact_match import ExactMatch
 from hive_mega.eval.paper import SUITE, expand_suite
+from hive_mega.eval.perplexity import Perplexity
+from hive_mega.eval.questions import read_test_set
 from hive_mega.eval.results import HEADING, Result, table_line
 from hive_mega.files import write_atomically
 from hive_mega.generate.decoding import Decoding
-
-if TYPE_CHECKING:
-    from hive_mega.eval.exact_match import ExactMatch
-    from hive_mega.eval.perplexity import Perplexity
-    from hive_mega.generate.generator import Generator
-    from hive_mega.integrations.lmms.tasks import Tasks
-
-    Exam = ExactMatch | Perplexity | Tasks
+from hive_mega.generate.generator import Generator
+from hive_mega.integrations.lmms.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-LOG_DIR = Path("hive-eval")
+Exam = ExactMatch | Perplexity | Tasks
+
 ONLY_WITH = {
     "input": ("images", "allow_outside_images", "shuffle_images", "max_skipped", "columns", "exclude"),
     "tasks": ("judge", "include_path", "log_dir"),
@@ -34,33 +31,15 @@ ONLY_WITH = {
 DECIDE_THE_SCORE = ("shuffle_images", "max_skipped", "columns", "exclude")
 
 
-class ExamOptions(ReadingOptions):
-    tasks: Many[Text] | None = None
-    limit: PositiveInt | None = None
-    batch_size: PositiveInt | None = None
-    shuffle_images: bool = False
-    judge: bool = False
-    include_path: LocalPath | None = None
-    log_dir: LocalPath | None = None
-    precision: Precision | None = None
-    device: Any = None
-    compile: bool = False
-    max_tiles: PositiveInt | None = None
-    seed: int = 0
-
-    def open_generator(self, model: str | Path) -> "Generator":
-        from hive_mega.generate.generator import Generator
-
-        options = self.model_dump(include={"precision", "device", "max_tiles", "batch_size"})
-        return Generator.from_pretrained(model, compiled=self.compile, **options)
+def open_generator(model: str | Path, options: ExamOptions) -> Generator:
+    chosen = options.model_dump(include={"precision", "device", "max_tiles", "batch_size"})
+    return Generator.from_pretrained(model, compiled=options.compile, **chosen)
 
 
-def open_exams(options: ExamOptions) -> list["Exam"]:
+def open_exams(options: ExamOptions) -> list[Exam]:
     _check_idle_options(options)
     if not options.tasks:
         return _own_exams(options)
-    from hive_mega.integrations.lmms.tasks import Tasks
-
     names = expand_suite(options.tasks, options.judge)
     tasks = Tasks(names, options.include_path, options.log_dir or LOG_DIR, options.limit)
     if SUITE in options.tasks and not options.judge:
@@ -68,24 +47,14 @@ def open_exams(options: ExamOptions) -> list["Exam"]:
     return [tasks]
 
 
-def _own_exams(options: ExamOptions) -> list["Exam"]:
-    from hive_mega.data.preprocess.report import describe_passed_over
-    from hive_mega.data.reading.inputs import Source, find_inputs
-    from hive_mega.eval.exact_match import ExactMatch
-    from hive_mega.eval.perplexity import Perplexity
-    from hive_mega.eval.questions import read_test_set
-
-    sources = [Source(*pair) for pair in options.sources]
-    reading = options.allow_outside_images, options.exclude or (), options.columns or ()
-    inputs = find_inputs(sources, None, *reading, for_testing=True)
+def _own_exams(options: ExamOptions) -> list[Exam]:
+    sources, inputs = options.sources, find_inputs(options, for_testing=True)
     tests = read_test_set(inputs.files, options.limit)
     for line in describe_passed_over(inputs.passed_over):
         log.info("passed over %s", line)
     if tests.unused_fields:
-        log.info(
-            "unused fields: %s", ", ".join(f"{name} {count:,}" for name, count in tests.unused_fields.items())
-        )
-    name = Path(sources[0].name).stem + (f" and {len(sources) - 1} more" if sources[1:] else "")
+        log.info("unused fields: %s", list_counts(tests.unused_fields))
+    name = Path(sources[0][0]).stem + (f" and {len(sources) - 1} more" if sources[1:] else "")
     if options.shuffle_images and not tests.questions and tests.passages:
         raise UserError("--shuffle-images needs questions with images, and the input is plain text")
     # The rows that gave nothing count against the larger kind.
@@ -96,15 +65,15 @@ def _own_exams(options: ExamOptions) -> list["Exam"]:
     if tests.questions or not tests.passages:
         title, seed = (f"{name} (blind)", options.seed) if options.shuffle_images else (name, None)
         exams.append(ExactMatch(title, tests.questions, of_questions, options.max_skipped, seed))
-    return exams + (
-        [Perplexity(name, tests.passages, of_text, options.max_skipped)] if tests.passages else []
-    )
+    if tests.passages:
+        exams.append(Perplexity(name, tests.passages, of_text, options.max_skipped))
+    return exams
 
 
 def _check_idle_options(options: ExamOptions) -> None:
     if bool(options.input) == bool(options.tasks):
         raise UserError("evaluation takes either input or tasks")
-    given = {name for name, value in options if value is not None and value is not False}
+    given = options.model_dump(exclude_defaults=True)
     for source, names in ONLY_WITH.items():
         for option in (name for name in names if name in given and source not in given):
             line = f"--{option.replace('_', '-')} works only with --{source}"
@@ -116,7 +85,7 @@ def _check_idle_options(options: ExamOptions) -> None:
 
 
 def measure(
-    exams: Sequence["Exam"], generator: "Generator", sweep: Sequence[Decoding], heading: str = ""
+    exams: Sequence[Exam], generator: Generator, sweep: Sequence[Decoding], heading: str = ""
 ) -> Iterator[Result]:
     """Prints each result as it comes."""
     for index, result in enumerate(each for exam in exams for each in exam.evaluate(generator, sweep)):
@@ -127,7 +96,5 @@ def measure(
 
 
 def write_json(path: Path, figures: Any) -> None:
-    try:
+    with file_errors_explained(f"cannot write {path}"):
         write_atomically(path, json.dumps(figures, indent=1) + "\n")
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from None

@@ -4,13 +4,20 @@ import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hive_mega.api.options import LocalPath, ReadingOptions, Text
 from hive_mega.api.process import borrowed_process
 from hive_mega.config import ORIGINS, Config, Request, describe_differences, flatten, settings_of
+from hive_mega.config.options import MAX_TASKS, PreprocessingOptions
+from hive_mega.data.corpus import Corpus
+from hive_mega.data.encoding.sample import Encoding
+from hive_mega.data.encoding.tokenizer import Tokenizer
+from hive_mega.data.format import NOTES, REPORT
+from hive_mega.data.preprocess.passes import Preprocessing
+from hive_mega.data.preprocess.pieces import Task
+from hive_mega.data.preprocess.preview import draw_preview
+from hive_mega.data.preprocess.report import summarize
 from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.paths import expanded
 
@@ -18,19 +25,6 @@ log = logging.getLogger(__name__)
 
 TILE_KEYS = ("model.vision.tile_size", "model.vision.patch_size")
 USED_KEYS = (*TILE_KEYS, "data.max_tiles", "data.max_tokens", "model.init", "model.vision_init")
-MAX_TASKS = 100_000
-
-
-class PreprocessingOptions(ReadingOptions):
-    output: LocalPath
-    tokenizer: Text | None = None
-    valid_share: float | None = None
-    shard_mib: float | None = None
-    seed: int | None = None
-    workers: int | None = None
-    preview: LocalPath | None = None
-    task: Text | None = None
-    merge: int | None = None
 
 
 def run_preprocessing(
@@ -50,33 +44,22 @@ def run_preprocessing(
     given = PreprocessingOptions.checked(**options)
     with borrowed_process() as launch, file_errors_explained():
         if launch.ranks == 1 or given.task:
-            return preprocess(request, given, log.info)
+            return preprocess_stage(request, given, log.info)
         from hive_mega.cluster.raising_watchdog import RaisingWatchdog
-        from hive_mega.data.format import REPORT
 
         with RaisingWatchdog(launch):
             if launch.rank == 0:
-                preprocess(request, given, log.info)
+                preprocess_stage(request, given, log.info)
         return json.loads((given.output / REPORT).read_bytes())
 
 
-def preprocess(request: Request, given: PreprocessingOptions, say: Callable[[str], None]) -> dict[str, Any]:
-    from hive_mega.data.corpus import Corpus
-    from hive_mega.data.encoding.sample import Encoding
-    from hive_mega.data.format import NOTES
-    from hive_mega.data.preprocess.passes import Options, Preprocessing
-    from hive_mega.data.preprocess.pieces import Task
-    from hive_mega.data.preprocess.preview import draw_preview
-    from hive_mega.data.preprocess.report import summarize
-    from hive_mega.data.reading.inputs import Source
-
-    task = Task(*_parse_task(given.task)) if given.task else None
+def preprocess_stage(
+    request: Request, given: PreprocessingOptions, say: Callable[[str], None]
+) -> dict[str, Any]:
+    task = _parse_task(given.task) if given.task else None
     _check_options(given)
     config, tokenizer = _fitted_to_model(request, given.tokenizer)
-    shared = given.model_dump(include={*Options.__dataclass_fields__} - {"images"}, exclude_none=True)
-    options = replace(Options(**shared), tokenizer=tokenizer)
-    sources = [Source(*pair) for pair in given.sources]
-    job = Preprocessing(sources, given.output, Encoding.of(config), options)
+    job = Preprocessing(Encoding.of(config), given.model_copy(update={"tokenizer": tokenizer}))
     used = USED_KEYS if given.tokenizer else (*USED_KEYS, "data.tokenizer")
     if idle := [key for key in request.departures(config) if key not in used]:
         say(f"no effect on preprocessing: {', '.join(idle)}")
@@ -98,8 +81,6 @@ def preprocess(request: Request, given: PreprocessingOptions, say: Callable[[str
 
 def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, str | None]:
     """With the tokenizer and the tiles of the weights that the user names, as training will want them."""
-    from hive_mega.data.encoding.tokenizer import Tokenizer
-
     # Weights that a recipe file names count only if they are here: an earlier stage may be yet to train.
     origins = {key: request.setting(key) for key in ORIGINS if request.own_recipe.get(key)}
     named = {key: name for key, name in origins.items() if name and Path(name).is_dir()} | {**request.given}
@@ -133,18 +114,16 @@ def _is_our_model(folder: Path) -> bool:
     return (folder / "config.json").is_file() and b'"hive"' in (folder / "config.json").read_bytes()
 
 
-def _parse_task(text: str) -> tuple[int, int]:
+def _parse_task(text: str) -> Task:
     match = re.fullmatch(r"(\d+)/(\d+)", text)
     if not match or not int(match[1]) < int(match[2]) <= MAX_TASKS:
         raise UserError(f"--task {text} must be K/N with K from 0 to N-1, and N at most {MAX_TASKS:,}")
-    return int(match[1]), int(match[2])
+    return Task(int(match[1]), int(match[2]))
 
 
 def _check_options(given: PreprocessingOptions) -> None:
     if not given.input or (given.task and given.merge):
         raise UserError("preprocessing takes an input, and at most one of task and merge")
-    if given.merge is not None and not 1 <= given.merge <= MAX_TASKS:
-        raise UserError(f"--merge must be the number of tasks, from 1 to {MAX_TASKS:,}")
     if preview := given.preview:
         if preview.suffix.lower() != ".png" or preview.exists():
             raise UserError(f"--preview {preview} must be a new file ending in .png")

@@ -3,11 +3,10 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from hive_mega.api.exams import ExamOptions, measure, open_exams, write_json
-from hive_mega.commands.inference import MODEL_HELP, add_model_options, add_question_options, positive
-from hive_mega.commands.reading import options_for
+from hive_mega.commands.arguments import MODEL_HELP, add_model_options, add_question_options, options_for
 from hive_mega.config import MAX_DEPTH
-from hive_mega.errors import UserError
+from hive_mega.config.options import ExamOptions
+from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.generate.decoding import EXIT_THRESHOLD, STEADY_FACTOR, Decoding
 from hive_mega.paths import local_path
 
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where the figures and analysis.json go",
     )
     add("--labels", nargs="+", action="extend", metavar="TEXT", help="the models' names in the figures")
-    add("--depths", nargs="+", action="extend", type=positive, metavar="N", help="default: 1 to 32")
+    add("--depths", nargs="+", action="extend", type=int, metavar="N", help="default: 1 to 32")
     add("--exit-threshold", type=float, default=EXIT_THRESHOLD, metavar="X", help="default: %(default)s")
     add(
         "--prompt",
@@ -46,6 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     fixed = [Decoding.checked(depth=depth, seed=arguments.seed) for depth in sorted(set(arguments.depths))]
     sweep = [*fixed, fixed[-1].changed(exit_threshold=arguments.exit_threshold)]
     options = ExamOptions.checked(**options_for(ExamOptions, arguments))
+    from hive_mega.api.exams import open_exams, write_json
     from hive_mega.eval.perplexity import Perplexity
     from hive_mega.eval.ranks import join_ranks
 
@@ -55,10 +55,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(
             f"the figures are of questions, and {exam.passages[0][0]} is plain text; `eval` takes that"
         )
-    try:
+    with file_errors_explained(f"cannot make {arguments.output}"):
         arguments.output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot make {arguments.output}: {error.strerror}") from None
+
     studies = {
         label: _study(model, options, exam, sweep, arguments)
         for label, model in zip(labels, arguments.models, strict=True)
@@ -86,10 +85,11 @@ def _check(arguments: argparse.Namespace) -> list[str]:
 def _study(
     model: str, options: ExamOptions, exam: "Exam", sweep: list[Decoding], arguments: argparse.Namespace
 ) -> dict[str, Any]:
+    from hive_mega.api.exams import measure, open_generator
     from hive_mega.eval.exact_match import ExactMatch
     from hive_mega.eval.latents import study_latents
 
-    generator = options.open_generator(model)
+    generator = open_generator(model, options)
     prompt = generator.encode(arguments.prompt, arguments.image) if arguments.prompt else None
     results = list(measure([exam], generator, sweep, heading=model))
     if prompt is None:

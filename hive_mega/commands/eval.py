@@ -3,9 +3,14 @@
 import argparse
 
 from hive_mega.api.evaluation import run_evaluation
-from hive_mega.api.exams import ExamOptions
-from hive_mega.commands.inference import MODEL_HELP, add_early_exit, add_model_options, add_question_options
-from hive_mega.commands.reading import options_for
+from hive_mega.commands.arguments import (
+    MODEL_HELP,
+    add_early_exit,
+    add_model_options,
+    add_question_options,
+    options_for,
+)
+from hive_mega.config.options import ExamOptions
 from hive_mega.paths import local_path
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from hive_mega.commands.inference import MODEL_HELP
+from hive_mega.commands.arguments import MODEL_HELP
 from hive_mega.paths import local_path
 
 

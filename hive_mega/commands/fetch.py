@@ -2,7 +2,7 @@
 
 import argparse
 
-from hive_mega.commands.recipe import add_recipe_arguments, read_request
+from hive_mega.commands.arguments import add_recipe_arguments, read_request
 from hive_mega.config import REQUIRED
 
 

@@ -3,40 +3,32 @@
 import argparse
 from statistics import fmean
 
-from hive_mega.commands.inference import MODEL_HELP, add_early_exit, add_model_options
+from hive_mega.commands.arguments import MODEL_HELP, add_early_exit, add_model_options
+from hive_mega.commands.parsing import add_options
 from hive_mega.errors import UserError
 from hive_mega.generate.decoding import Decoding
 
-SETTINGS = {"depth": int, "max_new_tokens": int, "temperature": float, "top_k": int, "top_p": float}
+SETTINGS = ("depth", "max_new_tokens", "temperature", "top_k", "top_p")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("--prompt", action="append", required=True, metavar="TEXT", help="repeat it for follow-up questions")
-    add(
-        "--image",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="repeatable; <image> in a prompt places it",
-    )
+    add("--image", action="append", metavar="FILE", help="repeatable; <image> in a prompt places it")
     add("--system", metavar="TEXT", help="a system prompt")
-    for name, kind in SETTINGS.items():
-        field = Decoding.model_fields[name]
-        default = "as trained" if name == "depth" else field.default
-        add(f"--{name.replace('_', '-')}", type=kind, help=f"{field.description} (default: {default})")
+    add_options(parser, Decoding, *SETTINGS)
     add_early_exit(parser)
     add("--show-depth", action="store_true", help="print the iterations behind each answer")
     add_model_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = {name: value for name in SETTINGS if (value := getattr(arguments, name)) is not None}
-    decoding = Decoding.checked(**settings, exit_threshold=arguments.early_exit, seed=arguments.seed)
+    settings = {name: getattr(arguments, name) for name in (*SETTINGS, "seed")}
+    decoding = Decoding.checked(**settings, exit_threshold=arguments.early_exit)
     from hive_mega.data.encoding.records import ASSISTANT, PLACEHOLDER, SYSTEM, USER
 
-    images = arguments.image
+    images = arguments.image or []
     to_place = sum(prompt.count(PLACEHOLDER) for prompt in arguments.prompt)
     if to_place > len(images):
         raise UserError(f"the prompts have {to_place} {PLACEHOLDER} tags for {len(images)} images")

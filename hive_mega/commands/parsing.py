@@ -1,12 +1,18 @@
-"""A command line's slips that argparse would let pass."""
+"""What argparse lacks: flags from declared options, and a check of the slips that it would let pass."""
 
 import argparse
 import logging
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
+from pydantic import TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from hive_mega.config.loading import describe_fault
+from hive_mega.config.options import Options
 from hive_mega.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -22,6 +28,22 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}; see {self.prog} --help\n")
+
+
+def add_options(group: argparse._ActionsContainer, options: type[Options], *names: str, **how: Any) -> None:
+    """A flag for each of these fields. One that is left out is None."""
+    for name in names:
+        field, flag = options.model_fields[name], f"--{name.replace('_', '-')}"
+        value: dict[str, Any] = {"type": partial(_checked_value, flag, field), "metavar": field.title}
+        kind = {"action": "store_true"} if field.annotation is bool else value
+        group.add_argument(flag, help=field.description, required=field.is_required(), **kind | how)
+
+
+def _checked_value(flag: str, field: FieldInfo, text: str) -> Any:
+    try:
+        return TypeAdapter(field.rebuild_annotation(), config=Options.model_config).validate_python(text)
+    except ValidationError as error:
+        raise UserError(describe_fault({**error.errors()[0], "loc": [flag]})) from None
 
 
 def report_overridden(words: Sequence[str], arguments: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from tabulate import tabulate
 from tqdm import tqdm
 
-from hive_mega.commands.recipe import add_recipe_arguments, read_request
+from hive_mega.commands.arguments import add_recipe_arguments, read_request
 from hive_mega.config import REQUIRED, Config
 from hive_mega.errors import UserError
 from hive_mega.paths import local_path

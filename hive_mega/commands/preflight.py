@@ -3,7 +3,7 @@
 import argparse
 
 from hive_mega.cluster.launcher import Launch
-from hive_mega.commands.recipe import add_recipe_arguments, read_request
+from hive_mega.commands.arguments import add_recipe_arguments, read_request
 from hive_mega.errors import file_errors_explained
 
 

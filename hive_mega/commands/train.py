@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 from hive_mega.api.training import train
-from hive_mega.commands.recipe import add_recipe_arguments, read_request
+from hive_mega.commands.arguments import add_recipe_arguments, read_request
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

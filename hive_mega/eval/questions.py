@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hive_mega.config.options import ReadingOptions
 from hive_mega.data.encoding.faults import BadRecord, SkipLimit
 from hive_mega.data.encoding.records import ASSISTANT, Document, Message, Record, count_placeholders
 from hive_mega.data.reading.input_file import InputFile
@@ -59,7 +60,8 @@ def read_test_set(files: Sequence[InputFile], limit: int | None = None) -> TestS
 def read_questions(
     names: Sequence[str | Path], images: Path | None = None
 ) -> tuple[list[Question], list[Skipped]]:
-    tests = read_test_set(find_inputs(names, images, for_testing=True).files)
+    options = ReadingOptions.checked(input=names, images=images)
+    tests = read_test_set(find_inputs(options, for_testing=True).files)
     return tests.questions, tests.unread
 
 

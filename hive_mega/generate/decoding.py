@@ -2,34 +2,34 @@
 
 from typing import Any, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from hive_mega.config import Depth, ModelConfig, Settings
+from hive_mega.config import Depth, ModelConfig
+from hive_mega.config.options import Options, Share, option
 from hive_mega.errors import UserError
 
 EXIT_THRESHOLD = 0.03  # Huginn's.
 STEADY_FACTOR = 4  # The steady state is the one at this many times the depth.
 
 
-class Decoding(Settings):
-    depth: Depth | None = Field(None, description="iterations of the core; with early exit, the most")
-    exit_threshold: PositiveFloat | None = Field(None, description="leave once norm_diff is below this")
-    max_new_tokens: PositiveInt = Field(256, description="longest answer")
-    temperature: NonNegativeFloat = Field(0.0, description="0 picks the likeliest token")
-    top_k: PositiveInt | None = Field(None, description="sample among this many likeliest tokens")
-    top_p: float = Field(1.0, gt=0, le=1, description="sample among the likeliest tokens of this mass")
-    seed: NonNegativeInt = Field(0, description="decides the initial states and the sampled tokens")
-    stop: tuple[str, ...] = Field((), description="texts that end the answer, and are left out of it")
+class Decoding(Options):
+    depth: Depth | None = option(
+        None, "iterations of the core; with early exit, the most (default: as trained)"
+    )
+    exit_threshold: PositiveFloat | None = option(None, "leave once norm_diff is below this")
+    max_new_tokens: PositiveInt = option(256, "longest answer (default: {default})")
+    temperature: NonNegativeFloat = option(0.0, "0 picks the likeliest token (default: {default})")
+    top_k: PositiveInt | None = option(None, "sample among this many likeliest tokens (default: {default})")
+    top_p: Share = option(1.0, "sample among the likeliest tokens of this mass (default: {default})", gt=0)
+    seed: NonNegativeInt = option(0, "of the initial states and of sampling (default: {default})")
+    stop: tuple[str, ...] = option((), "texts that end the answer, and are left out of it")
 
     @classmethod
     def checked(cls, **settings: Any) -> Self:
-        if "temperature" not in settings and (settings.get("top_k") or settings.get("top_p", 1) != 1):
+        decoding = super().checked(**settings)
+        if settings.get("temperature") is None and (decoding.top_k or decoding.top_p != 1):
             raise UserError("top_k and top_p have no effect on greedy decoding; give a temperature too")
-        try:
-            return cls(**settings)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise UserError(f"{first['loc'][0]}={first['input']}: {first['msg']}") from None
+        return decoding
 
     def changed(self, **settings: Any) -> Self:
         return self.checked(**self.model_dump() | settings)

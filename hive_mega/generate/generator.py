@@ -11,7 +11,8 @@ import torch
 from more_itertools import chunked
 
 from hive_mega.checkpoint.pretrained import open_for_inference
-from hive_mega.config import MAX_TILES, Precision
+from hive_mega.config import Precision
+from hive_mega.config.options import ModelOptions
 from hive_mega.data.encoding.prompts import Conversation, Images, encode_conversation, prompt_encoding
 from hive_mega.data.encoding.sample import Sample
 from hive_mega.data.encoding.tokenizer import Tokenizer
@@ -47,10 +48,7 @@ class Generator:
         batch_size: int | None = None,
     ) -> Self:
         """Open a run, a checkpoint, an export or a Huginn model: in bf16 on a GPU if there is one."""
-        if max_tiles is not None and not 1 <= max_tiles <= MAX_TILES:
-            raise UserError(f"max_tiles={max_tiles}: it must be from 1 to {MAX_TILES}")
-        if batch_size is not None and batch_size < 1:
-            raise UserError(f"batch_size={batch_size}: it must be at least 1")
+        options = ModelOptions.checked(precision=precision, max_tiles=max_tiles, batch_size=batch_size)
         pretrained = open_for_inference(source)
         if max_tiles and not pretrained.config.vision:
             raise UserError(f"{source} has no vision encoder, so max_tiles would have no effect")
@@ -60,7 +58,7 @@ class Generator:
                 f"{source}: its tokenizer has {tokenizer.vocab_size} ids, and its weights only {rows}"
             )
         model = load_model(pretrained.config, pretrained.weights, precision, device, compiled)
-        return cls(Engine(model, batch_size), tokenizer, max_tiles or pretrained.max_tiles)
+        return cls(Engine(model, options.batch_size), tokenizer, options.max_tiles or pretrained.max_tiles)
 
     def encode(self, conversation: Conversation, images: Images = (), reply: str | None = None) -> Sample:
         """The prompt, as preprocessing would encode it. A whole `reply` may follow, as supervised tokens."""

@@ -1,6 +1,6 @@
 """Puts a model on its device, with the training kernels."""
 
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
@@ -37,8 +37,6 @@ def load_model(
     device: torch.device | str | None = None,
     compiled: bool = False,
 ) -> HiveModel:
-    if precision not in (None, *get_args(Precision)):
-        raise UserError(f"precision={precision}: it must be one of {', '.join(get_args(Precision))}")
     device = choose_device(device)
     precision = precision or ("bf16" if device.type == "cuda" else "fp32")
     products = choose_products(precision, device, compiled)

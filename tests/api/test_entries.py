@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hive_mega import UserError, run_evaluation, run_preprocessing
+from hive_mega import Decoding, Generator, UserError, run_evaluation, run_preprocessing
 from hive_mega.eval import exact_match
 
 
@@ -61,3 +61,18 @@ def test_evaluation_returns_its_report_and_encodes_each_question_once(world, tmp
 def test_a_bad_option_is_refused(options, message):
     with pytest.raises(UserError, match=message):
         run_evaluation("no-model", **options)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"dept": 2}, "did you mean 'depth'"), ({"depth": True}, "depth=True"), ({"top_p": 0}, "top_p=0")],
+)
+def test_decoding_is_checked_as_other_options_are(settings, message):
+    with pytest.raises(UserError, match=message):
+        Decoding.checked(**settings)
+
+
+@pytest.mark.parametrize("option", ["max_tiles=1000000", "batch_size=0", "precision=fp16"])
+def test_a_generators_bad_option_is_refused_before_its_model_opens(option):
+    with pytest.raises(UserError, match=f"^{option}: "):
+        Generator.from_pretrained("no-model", **dict([option.split("=")]))

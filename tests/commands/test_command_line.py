@@ -1,6 +1,8 @@
 """Slips on the command line, whatever the command."""
 
 import argparse
+import subprocess
+import sys
 
 import pytest
 
@@ -52,3 +54,10 @@ def test_what_is_overridden_or_idle_is_named_and_all_files_count(world, tmp_path
     idle = [line.rpartition(": ")[2] for line in out.splitlines() if line.startswith("# no effect")]
     assert idle == ["depth.mean, depth.sigma", "valid.depths, valid.samples", "data.max_tiles"]
     assert [line.split()[0] for line in err.splitlines()] == ["--stage", "train.steps"]
+
+
+def test_help_and_a_bad_value_are_answered_without_torch():
+    for words, answer in ((["--help"], "usage:"), (["--input", "a", "--limit", "0"], "error: --limit=0")):
+        command = [sys.executable, "-X", "importtime", "-m", "hive_mega", "eval", "model", *words]
+        job = subprocess.run(command, capture_output=True, text=True)
+        assert answer in job.stdout + job.stderr and " torch\n" not in job.stderr

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from hive_mega.config import DataConfig
+from hive_mega.config.options import ReadingOptions
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.encoding.sample import Encoding
 from hive_mega.data.reading.inputs import find_inputs
@@ -44,8 +45,9 @@ def make_scenes(folder, rows, images):
     return folder / "scenes.json"
 
 
-def read_records(inputs, **options):
-    return [each for file in find_inputs(inputs, **options).files for each in file.records()]
+def read_records(inputs, for_testing=False, **options):
+    found = find_inputs(ReadingOptions.checked(input=inputs, **options), for_testing)
+    return [each for file in found.files for each in file.records()]
 
 
 def open_corpus(source, **settings):

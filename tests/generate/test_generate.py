@@ -136,7 +136,7 @@ def test_bad_input_gives_one_clear_line(world, generator, tmp_path, run_command)
         "1 <image> tags for 0 images": [world.init, "--prompt", "<image>"],
         "depth=0": [world.init, "--prompt", "a", "--depth", 0],
         "give a temperature too": [world.init, "--prompt", "a", "--top-k", 5],
-        "max_tiles=1000000": [world.init, "--prompt", "a", "--max-tiles", 10**6],
+        "--max-tiles=1000000": [world.init, "--prompt", "a", "--max-tiles", 10**6],
         "no device cuda:99": [world.init, "--prompt", "a", "--device", "cuda:99"],
         "no finished checkpoint": [tmp_path / "run", "--prompt", "a"],
         "is damaged": [tmp_path / "cut", "--prompt", "a"],

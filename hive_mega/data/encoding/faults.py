@@ -56,10 +56,6 @@ class SkipLimit:
     given: float | None
     fewest: int
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.share <= 1:
-            raise UserError("--max-skipped must be between 0 and 1")
-
     @property
     def share(self) -> float:
         return MAX_SKIPPED if self.given is None else self.given

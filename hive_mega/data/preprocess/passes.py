@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ import filelock
 from more_itertools import partition
 from tqdm import tqdm
 
+from hive_mega.config.options import PreprocessingOptions
 from hive_mega.data.encoding.chat import HEADER_NAMES
 from hive_mega.data.encoding.faults import SkipLimit
 from hive_mega.data.encoding.records import PLACEHOLDER, Document, Record
@@ -31,10 +32,9 @@ from hive_mega.data.preprocess.pieces import Piece, PieceMaker, Task, chunks_of
 from hive_mega.data.preprocess.pool import parallel_map
 from hive_mega.data.preprocess.report import Tally
 from hive_mega.data.reading.input_file import InputFile
-from hive_mega.data.reading.inputs import Source, find_inputs
+from hive_mega.data.reading.inputs import find_inputs
 from hive_mega.errors import UserError
 from hive_mega.files import locked, write_atomically
-from hive_mega.paths import local_path
 
 TOKENIZER_TRAINING_ROWS = 10_000
 TOKENIZER_TRAINING_BLOCKS = 40  # Of text files.
@@ -42,35 +42,11 @@ FEWEST_SKIPS_TO_STOP = 50
 SECONDS_BETWEEN_LOG_LINES = 30
 
 
-@dataclass(frozen=True)
-class Options:
-    exclude: Sequence[str] = ()
-    columns: Sequence[str] = ()
-    images: Path | None = None
-    allow_outside_images: bool = False
-    tokenizer: str | Path | None = None
-    valid_share: float = 0.0
-    max_skipped: float | None = None
-    shard_mib: float = 64
-    seed: int = 0
-    workers: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
-
-    def __post_init__(self) -> None:
-        for possible, rule in (
-            (0 <= self.valid_share < 1, "--valid-share must be at least 0 and below 1"),
-            (0.001 <= self.shard_mib <= 1024, "--shard-mib must be between 0.001 and 1024"),
-            (self.seed >= 0, "--seed must not be negative"),
-            (1 <= self.workers <= 1024, "--workers must be between 1 and 1024"),
-        ):
-            if not possible:
-                raise UserError(rule)
-
-
 def preprocess(
-    inputs: Sequence[str | Path | Source], output: str | Path, encoding: Encoding, **options: Any
+    inputs: Sequence[str | Path], output: Path, encoding: Encoding, **options: Any
 ) -> dict[str, Any]:
-    """Make the data set `output` and return its report. The keywords are the fields of `Options`."""
-    job = Preprocessing(inputs, local_path(output), encoding, Options(**options))
+    """Make the data set `output` in one task, with no recipe, and return its report."""
+    job = Preprocessing(encoding, PreprocessingOptions.checked(input=inputs, output=output, **options))
     job.encode(Task())
     return job.merge(tasks=1)
 
@@ -78,16 +54,15 @@ def preprocess(
 class Preprocessing:
     """Everything is checked here, before any work."""
 
-    def __init__(
-        self, inputs: Sequence[str | Path | Source], output: Path, encoding: Encoding, options: Options
-    ):
-        self.output, self.encoding, self.options = output.resolve(), encoding, options
+    def __init__(self, encoding: Encoding, options: PreprocessingOptions) -> None:
+        self.output, self.encoding, self.options = options.output.resolve(), encoding, options
+        self.workers = options.workers or len(os.sched_getaffinity(0))
         self._limit = SkipLimit(options.max_skipped, FEWEST_SKIPS_TO_STOP)
         if self.output.exists() and (not self.output.is_dir() or any(self.output.iterdir())):
-            raise UserError(f"{output} already exists and is never overwritten; choose another --output")
-        self.inputs = find_inputs(
-            inputs, options.images, options.allow_outside_images, options.exclude, options.columns
-        )
+            raise UserError(
+                f"{options.output} already exists and is never overwritten; choose another --output"
+            )
+        self.inputs = find_inputs(options)
         self.files = self.inputs.files
         self.tokenizer = Tokenizer.load(options.tokenizer) if options.tokenizer else _train_on(self.files)
         self.unfinished = self.output.with_name(self.output.name + UNFINISHED_SUFFIX)
@@ -98,7 +73,7 @@ class Preprocessing:
     def encode(self, task: Task) -> Tally:
         tally, names = Tally(), []
         maker = PieceMaker(self.pieces, self.tokenizer, self.encoding, self.options.valid_share > 0)
-        pieces = parallel_map(maker, chunks_of(self.files, task), self.options.workers)
+        pieces = parallel_map(maker, chunks_of(self.files, task), self.workers)
         with self._exclusively(task.name), closing(pieces), _progress("encoding", "rows") as progress:
             for piece in pieces:
                 tally.add(piece)
@@ -137,7 +112,7 @@ class Preprocessing:
         from hive_mega.data.preprocess.shards import ShardWriter
 
         options = self.options
-        writer = ShardWriter(self.pieces, names, self.tokenizer, self.encoding, options.workers)
+        writer = ShardWriter(self.pieces, names, self.tokenizer, self.encoding, self.workers)
         train, valid = catalogue.split(options.valid_share, options.seed, int(options.shard_mib * 2**20))
         held_out = sum(map(len, valid))
         with _progress("sharding", "samples", len(catalogue.places)) as progress:

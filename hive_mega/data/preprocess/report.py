@@ -80,16 +80,16 @@ def summarize(report: dict[str, Any]) -> str:
     amounts = report["skipped"] | {LOSSY: report["characters_lost"]}
     examples = [f"{reason} {amounts[reason]:,} {where}" for reason, where in report["examples"].items()]
     passed = [PassedOver(row["file"], row["passed_over"]) for row in report["files"] if "passed_over" in row]
-    unused = _listed(report["unused_fields"], 4 * MOST_SHOWN)
+    unused = list_counts(report["unused_fields"], 4 * MOST_SHOWN)
     lines = [
         ("files", f"read {len(report['files']) - len(passed):,}"),
         *(("passed over", line) for line in describe_passed_over(passed)),
-        ("rows", _listed({name.replace("_", " "): report[name] for name in counts if report[name]})),
+        ("rows", list_counts({name.replace("_", " "): report[name] for name in counts if report[name]})),
         *(("changed" if line.startswith(LOSSY) else "skipped", line) for line in examples[:MOST_SHOWN]),
         *([] if report["skipped"] else [("skipped", "none")]),
         *([("unused", f"fields {unused}")] if unused else []),
-        ("tokens", _listed(report["tokens"])),
-        ("supervised", _listed(report["supervised"])),
+        ("tokens", list_counts(report["tokens"])),
+        ("supervised", list_counts(report["supervised"])),
         ("tiles", ", ".join(f"{count:,} samples with {tiles}" for tiles, count in report["tiles"].items())),
     ]
     return tabulate(lines, tablefmt="plain", disable_numparse=True)
@@ -103,7 +103,7 @@ def describe_passed_over(files: Sequence[PassedOver]) -> list[str]:
     ]
 
 
-def _listed(counts: dict[str, int], most: int | None = None) -> str:
+def list_counts(counts: dict[str, int], most: int | None = None) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in list(counts.items())[:most])
 
 

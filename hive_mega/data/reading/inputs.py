@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import NamedTuple
 
+from hive_mega.config.options import ReadingOptions
 from hive_mega.console import BarIfSlow
 from hive_mega.data.encoding.faults import BadRecord
 from hive_mega.data.reading.containers import KINDS, check_start, kind_of, kind_of_content
@@ -17,36 +17,21 @@ from hive_mega.data.reading.input_file import InputFile, Inputs, parsed
 from hive_mega.data.reading.meta_files import follow_meta_files
 from hive_mega.data.reading.repeats import pass_over_repeats
 from hive_mega.data.reading.splits import HELD_OUT, split_of
-from hive_mega.errors import UserError, file_errors_explained
+from hive_mega.errors import UserError, file_errors_explained, first_line
 from hive_mega.paths import expanded
 
 HUB_NAME = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
 ANYWHERE = Path("/")
 
 
-class Source(NamedTuple):
-    """An input with an image folder of its own."""
-
-    name: str | Path
-    images: Path | None
-
-
 @file_errors_explained()
-def find_inputs(
-    sources: Sequence[str | Path | Source],
-    images: Path | None = None,
-    allow_outside: bool = False,
-    exclude: Sequence[str] = (),
-    columns: Sequence[str] = (),
-    for_testing: bool = False,
-) -> Inputs:
+def find_inputs(options: ReadingOptions, for_testing: bool = False) -> Inputs:
     """Of a folder with several splits, training reads `train`, and testing `test` or `validation`."""
-    inputs, mapping = Inputs(), Columns.parse(columns)
-    for source in sources:
-        name, own_images = source if isinstance(source, Source) else (source, images)
+    inputs, mapping, exclude = Inputs(), Columns.parse(options.columns), options.exclude
+    for name, own_images in options.sources:
         paths, bound = _expand(expanded(name))
-        bound = ANYWHERE if allow_outside else bound
-        given = own_images and ImageFolder.at(own_images, ANYWHERE if allow_outside else None)
+        bound = ANYWHERE if options.allow_outside_images else bound
+        given = own_images and ImageFolder.at(own_images, ANYWHERE if options.allow_outside_images else None)
         for path, kind in _files_in(paths, name, for_testing, inputs):
             is_held_out = for_testing or split_of(path.name) in HELD_OUT
             own_columns = mapping.ignoring("split") if is_held_out else mapping
@@ -87,9 +72,8 @@ def _expand(name: str) -> tuple[list[Path], Path | None]:
             repository, repo_type="dataset", allow_patterns=wanted, tqdm_class=BarIfSlow
         )
     except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
         raise UserError(
-            f"the input {name} does not exist here, and the hub did not serve it: {reason}"
+            f"the input {name} does not exist here, and the hub did not serve it: {first_line(error)}"
         ) from None
     if not (paths := sorted(Path(folder).glob(part)) if part else [Path(folder)]):
         raise UserError(f"the data set {repository} has no {part}")

@@ -13,8 +13,9 @@ import pytest
 from PIL import Image
 
 from hive_mega.cli import main
+from hive_mega.config.options import PreprocessingOptions
 from hive_mega.data.preprocess import pieces
-from hive_mega.data.preprocess.passes import Options, Preprocessing, preprocess
+from hive_mega.data.preprocess.passes import Preprocessing, preprocess
 from hive_mega.data.preprocess.pieces import Task
 from hive_mega.data.preprocess.pool import parallel_map
 from hive_mega.errors import UserError
@@ -47,8 +48,10 @@ def test_workers_do_not_change_the_result(make_data, scenes, scene_data):
 
 def test_an_array_of_tasks_gives_the_same_data(scenes, scene_data, tokenizer_folder, tmp_path):
     def job():
-        options = Options(tokenizer=tokenizer_folder, shard_mib=0.02, workers=1)
-        return Preprocessing([scenes], tmp_path / "data", ENCODING, options)
+        options = {"tokenizer": tokenizer_folder, "shard_mib": 0.02, "workers": 1}
+        return Preprocessing(
+            ENCODING, PreprocessingOptions.checked(input=scenes, output=tmp_path / "data", **options)
+        )
 
     read = job().encode(Task(1, 2)).read
     with pytest.raises(UserError, match=r"tasks \[0\] of 2 have not finished"):
@@ -97,7 +100,8 @@ def test_a_killed_run_continues(
 
 
 def test_a_task_that_is_running_cannot_be_started_again(scenes, tokenizer_folder, tmp_path):
-    job = Preprocessing([scenes], tmp_path / "data", ENCODING, Options(tokenizer=tokenizer_folder))
+    options = PreprocessingOptions.checked(input=scenes, output=tmp_path / "data", tokenizer=tokenizer_folder)
+    job = Preprocessing(ENCODING, options)
     job.work.mkdir(parents=True)
     with locked(job.work / f"{Task().name}.lock"), pytest.raises(UserError, match="already making"):
         job.encode(Task())

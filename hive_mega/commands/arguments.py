@@ -1,4 +1,4 @@
-"""The options that say what to read, shared by preprocessing and evaluation."""
+"""The arguments that several commands share: a recipe, a model to run, and the inputs to read."""
 
 import argparse
 import re
@@ -6,11 +6,68 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hive_mega.api.options import ReadingOptions
+from hive_mega.commands.parsing import add_options
+from hive_mega.config import RECIPES, STAGES, Request
+from hive_mega.config.options import ExamOptions, ModelOptions, ReadingOptions
 from hive_mega.errors import UserError
+from hive_mega.eval.paper import SUITE
+from hive_mega.generate.decoding import EXIT_THRESHOLD, Decoding
 from hive_mega.paths import local_path
 
 SETTING = re.compile(r"(\w+(\.\w+)+|precision|compile)=")
+MODEL_HELP = "a run, a checkpoint, an export, or a Huginn folder or hub name"
+
+
+def add_recipe_arguments(parser: argparse.ArgumentParser, launched: bool = False) -> None:
+    add = parser.add_argument
+    if launched:
+        add("--local_rank", help=argparse.SUPPRESS)  # The deepspeed launcher passes it.
+    add("--recipe", required=True, metavar="NAME|FILE.yaml", help=f"{', '.join(RECIPES)}, or your own")
+    add("--stage", type=int, choices=STAGES, required=True)
+    add(
+        "--config",
+        type=local_path,
+        action="append",
+        default=[],
+        metavar="FILE.yaml",
+        help="settings that replace the recipe's; of several files, later ones win",
+    )
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="settings that replace both")
+
+
+def read_request(arguments: argparse.Namespace) -> Request:
+    return Request.parse(arguments.recipe, arguments.stage, arguments.config, arguments.overrides)
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    group, usual = parser.add_argument_group("running the model"), "default: bf16 on a GPU, fp32 on a CPU"
+    group.add_argument("--precision", choices=("fp32", "bf16", "fp8"), help=usual)
+    add_options(group, ModelOptions, "device", "compile", "max_tiles")
+    add_options(group, Decoding, "seed")
+
+
+def add_early_exit(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--early-exit",
+        nargs="?",
+        type=float,
+        const=EXIT_THRESHOLD,
+        metavar="THRESHOLD",
+        help=f"leave the loop once norm_diff is below the threshold (default: {EXIT_THRESHOLD})",
+    )
+
+
+def add_question_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("questions")
+    choose = group.add_mutually_exclusive_group(required=True).add_argument
+    about_tasks = f"lmms-eval's tasks; '{SUITE}' is the paper's suite"
+    choose("--tasks", nargs="+", action="extend", metavar="TASK", help=about_tasks)
+    add_options(group, ExamOptions, "limit", "batch_size")
+
+    group = parser.add_argument_group("with --input")
+    add_reading_options(group, choose)
+    add_options(group, ExamOptions, "shuffle_images")
+    add_options(parser.add_argument_group("with --tasks"), ExamOptions, "judge", "include_path", "log_dir")
 
 
 class _InOrder(argparse.Action):
@@ -26,10 +83,9 @@ class _InOrder(argparse.Action):
             namespace.in_order = [*namespace.in_order, values]
 
 
-def add_reading_options(
-    parser: argparse.ArgumentParser, add_input: Callable[..., Any], add: Callable[..., Any]
-) -> None:
-    parser.set_defaults(in_order=[], swallowed=[])
+def add_reading_options(group: argparse._ActionsContainer, add_input: Callable[..., Any]) -> None:
+    add = group.add_argument
+    group.set_defaults(in_order=[], swallowed=[])
     add_input("--input", nargs="+", action=_InOrder, help="files, folders, globs or data sets of the hub")
     add(
         "--images",
@@ -38,7 +94,7 @@ def add_reading_options(
         metavar="DIR",
         help="the folder or zip file where image paths start; one for all inputs, or one after each",
     )
-    add("--allow-outside-images", action="store_true", help="follow paths and links out of that folder")
+    add_options(group, ReadingOptions, "allow_outside_images")
     add(
         "--columns",
         nargs="+",
@@ -46,8 +102,8 @@ def add_reading_options(
         metavar="ROLE=FIELD",
         help="which field is the question, answer, image, system or plain text, or to ignore",
     )
-    add("--exclude", action="append", metavar="PATTERN", help="leave out input files, as in '*speech*'")
-    add("--max-skipped", type=float, metavar="SHARE", help="stop past this share of bad rows (default: 0.2)")
+    add_options(group, ReadingOptions, "exclude", action="extend")
+    add_options(group, ReadingOptions, "max_skipped")
 
 
 def options_for(kind: type[ReadingOptions], arguments: argparse.Namespace) -> dict[str, Any]:
