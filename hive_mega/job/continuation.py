@@ -160,7 +160,8 @@ def find_past(run: RunFolder, request: Request) -> Past | None:
         )
     record = record.after(Checkpoint(Path(source)).record.step, (*TUNING, "train.steps"))
     settings = record.settings | {"run.branch_from": source}
-    return Past(parent, record.model_copy(update={"settings": settings}), settings, is_own=False)
+    standing = settings | {"run.dir": request.setting("run.dir")}  # Even if only the recipe names it.
+    return Past(parent, record.model_copy(update={"settings": settings}), standing, is_own=False)
 
 
 def _layout_suits(config: Config, ranks: int) -> bool:

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from hive_mega import UserError, run_training
+from hive_mega.checkpoint.format import checkpoint_folder
 from hive_mega.config import Request
 from hive_mega.config.recipe import SHIPPED
 from hive_mega.job.preparation import prepare_job
@@ -23,7 +24,8 @@ def train_beside_the_weights(world, folder):
 @pytest.fixture(scope="module")
 def first_job(world, tmp_path_factory):
     folder, text = tmp_path_factory.mktemp("own"), (SHIPPED / "tiny.yaml").read_text()
-    (folder / "mine.yaml").write_text(f"{text}model.init: {world.init.name}\ntrain.clip: 0.5\n")
+    own = f"model.init: {world.init.name}\ntrain.clip: 0.5\nrun.dir: {folder / 'usual'}\n"
+    (folder / "mine.yaml").write_text(text + own)
     run_ranks(1, train_beside_the_weights, world, folder)
     return folder
 
@@ -74,3 +76,9 @@ def test_a_shape_that_the_weights_overrule_is_named(world, first_job, tmp_path):
     settings = {"run.dir": tmp_path, "data.train": world.data, "model.init": world.init}
     job = prepare_job(Request.parse(first_job / "mine.yaml", 3, settings=settings), 1)
     assert any("weights to start from count: model.backbone.width" in note for note in job.notes(0))
+
+
+def test_a_branch_into_the_recipes_folder_does_not_record_its_parents(first_job):
+    settings = {"run.branch_from": checkpoint_folder(first_job / "run", 1), "train.steps": 2}
+    job = prepare_job(Request.parse(first_job / "mine.yaml", 3, settings=settings), 1)
+    assert job.config.run.dir == str(job.run.path) == str(first_job / "usual")
