@@ -76,7 +76,7 @@ def train(
                 if not dry_run:
                     from hive_mega.train.start import start_job
 
-                    is_stopped = start_job(job, launch, watchdog, report)
+                    is_stopped = start_job(job, watchdog, report)
                 elif launch.rank == 0:
                     notes = (f"# {note}" for note in job.notes(job.run.reached_step()))
                     print(*notes, job.config.as_yaml(), sep="\n", end="")

@@ -21,7 +21,7 @@ from hive_mega.checkpoint.format import (
 )
 from hive_mega.config import ModelConfig, flatten
 from hive_mega.console import BarIfSlow
-from hive_mega.errors import UserError, file_errors_explained
+from hive_mega.errors import UserError, file_errors_explained, first_line
 from hive_mega.model.backbones import FAMILIES
 from hive_mega.model.hive import TELLING_WEIGHTS
 from hive_mega.model.weights import Weights, open_safetensors
@@ -122,9 +122,8 @@ def fetch(source: str | Path) -> Path:
     except HFValidationError:
         raise UserError(f"{source}: no such folder") from None
     except OSError as error:
-        reason = str(error).partition("\n")[0]
         raise UserError(
-            f"{source} is no folder, and the Hugging Face hub did not serve it: {reason}"
+            f"{source} is no folder, and the Hugging Face hub did not serve it: {first_line(error)}"
         ) from None
 
 

@@ -24,7 +24,7 @@ import torch.distributed as dist
 from hive_mega.cluster.diagnosis import Status, dump_stacks, laggards, name_ranks
 from hive_mega.cluster.launcher import Launch
 from hive_mega.console import print_error
-from hive_mega.errors import UserError
+from hive_mega.errors import UserError, first_line
 
 BEAT_SECONDS = 0.5
 ROLL_CALL_SECONDS = 5
@@ -196,9 +196,8 @@ def _lasting_store(launch: Launch) -> dist.Store:
     try:
         return next(dist.rendezvous("env://", launch.rank, launch.ranks))[0]
     except (ValueError, dist.DistError) as error:
-        reason = str(error).partition("\n")[0]
         raise UserError(
-            f"the ranks cannot meet; is their address right and its port free? {reason}"
+            f"the ranks cannot meet; is their address right and its port free? {first_line(error)}"
         ) from None
 
 

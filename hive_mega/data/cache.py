@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hive_mega.data.format import FileEntry
-from hive_mega.errors import UserError
+from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.files import locked
 
 SUFFIX = ".cached"
@@ -24,10 +24,8 @@ class NodeCache:
         default = Path(tempfile.gettempdir(), f"hive-mega-cache-{os.getuid()}")
         self._folder = Path(folder).absolute() if folder else default
         self._limit = limit
-        try:
+        with file_errors_explained(f"cannot make the cache {self._folder}"):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"cannot make the cache {self._folder}: {error.strerror}") from None
         if not folder and self._folder.lstat().st_uid != os.getuid():
             raise UserError(f"{self._folder} belongs to another user; set data.cache_dir")
 

@@ -1,9 +1,11 @@
 """What a preprocessed data set looks like on disk."""
 
+import json
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate, pairwise
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
 import xxhash
@@ -12,9 +14,11 @@ from pydantic import BaseModel, Field, PositiveInt
 from hive_mega.data.encoding.chat import Tokens
 from hive_mega.data.encoding.sample import Encoding, StoredSample
 from hive_mega.data.encoding.tiling import Grid
+from hive_mega.data.encoding.tokenizer import Tokenizer
 
 FORMAT_VERSION = 2  # Version 1 is the same, but never shares an image.
 MANIFEST = "hive-dataset.json"
+MDS_INDEX = "index.json"
 LENGTHS = "lengths.npy"
 REPORT = "report.json"
 NOTES = "skipped-and-cut.jsonl"
@@ -46,6 +50,35 @@ class Manifest(BaseModel):
     tokenizer: FileEntry
     lengths: FileEntry
     shards: Annotated[list[ShardEntry], Field(min_length=1)]
+
+
+def write_index(
+    folder: Path, shards: list[dict[str, Any]], lengths: np.ndarray, tokenizer: Tokenizer, encoding: Encoding
+) -> None:
+    """Complete a folder that already holds the `shards`, which are as MDS describes them."""
+
+    def entry(name: str) -> FileEntry:
+        content = (folder / name).read_bytes()
+        return FileEntry(name=name, size=len(content), digest=digest(content))
+
+    (folder / MDS_INDEX).write_text(json.dumps({"version": 2, "shards": shards}, sort_keys=True))
+    np.save(folder / LENGTHS, lengths)
+    tokenizer.save(folder)
+    manifest = Manifest(
+        version=FORMAT_VERSION,
+        encoding=encoding,
+        tokenizer=entry(tokenizer.file_name),
+        lengths=entry(LENGTHS),
+        shards=[_shard_entry(shard) for shard in shards],
+    )
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
+
+
+def _shard_entry(shard: dict[str, Any]) -> ShardEntry:
+    file = shard["raw_data"]
+    return ShardEntry(
+        name=file["basename"], size=file["bytes"], digest=file["hashes"][SHARD_HASH], samples=shard["samples"]
+    )
 
 
 def digest(content: bytes) -> str:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hive_mega.errors import UserError
+from hive_mega.errors import UserError, file_errors_explained
 
 
 def claim_folder(folder: Path, marker: str, arguments: str) -> None:
@@ -13,8 +13,6 @@ def claim_folder(folder: Path, marker: str, arguments: str) -> None:
             raise UserError(f"{folder} was made with other arguments; remove it or choose another --output")
     elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists and is not this command's; choose another --output")
-    try:
+    with file_errors_explained(f"cannot write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         record.write_text(arguments, encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"cannot write to {folder}: {error.strerror}") from None

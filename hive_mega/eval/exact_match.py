@@ -2,19 +2,15 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from more_itertools import chunked
-from tqdm import tqdm
-
-from hive_mega.data.encoding.faults import SkipLimit
 from hive_mega.data.encoding.images import read_image
 from hive_mega.data.encoding.prompts import check_sight
 from hive_mega.data.encoding.sample import StoredSample, stored_prompt
 from hive_mega.errors import UserError
-from hive_mega.eval.questions import FEWEST_SKIPS_TO_STOP, Question, Skipped, check_skips, shuffle_images
-from hive_mega.eval.ranks import gather_all, join_ranks, own_share
+from hive_mega.eval.questions import Question, Skipped, check_skips, shuffle_images
+from hive_mega.eval.ranks import gather_all, in_windows, own_share
 from hive_mega.eval.results import Result, make_result
-from hive_mega.generate.batching import WINDOW
 from hive_mega.generate.decoding import Decoding
 from hive_mega.generate.generator import Answer, Generator
 
@@ -29,21 +25,17 @@ def is_match(answer: str, expected: str) -> bool:
     return said == meant
 
 
+@dataclass
 class ExactMatch:
-    """`unread` are the rows of the input that gave no question. A `blind_seed` shuffles the images."""
+    name: str
+    questions: Sequence[Question]
+    unread: Sequence[Skipped] = ()  # The rows of the input that gave no question.
+    max_skipped: float | None = None
+    blind_seed: int | None = None  # Shuffles the images.
+    asked: Sequence[Question] = field(default=(), init=False)  # Those that the last model could take.
 
-    def __init__(
-        self,
-        name: str,
-        questions: Sequence[Question],
-        unread: Sequence[Skipped] = (),
-        max_skipped: float | None = None,
-        blind_seed: int | None = None,
-    ) -> None:
-        self.name, self.questions, self.unread, self.blind_seed = name, questions, unread, blind_seed
-        self._limit = SkipLimit(max_skipped, FEWEST_SKIPS_TO_STOP)
-        self.asked: list[Question] = []  # Those that the last model could take.
-        check_skips(self._limit, len(questions), unread)
+    def __post_init__(self) -> None:
+        check_skips(self.max_skipped, len(self.questions), self.unread)
 
     def evaluate(self, generator: Generator, sweep: Sequence[Decoding]) -> Iterator[Result]:
         """Under a launcher every rank calls this, and answers its share."""
@@ -79,7 +71,7 @@ class ExactMatch:
         faults = dict(gather_all([(index, each) for index, each in own.items() if isinstance(each, Skipped)]))
         usable = [index for index in range(len(self.questions)) if index not in faults]
         self.asked, skipped = [self.questions[index] for index in usable], [*self.unread, *faults.values()]
-        check_skips(self._limit, len(usable), skipped)
+        check_skips(self.max_skipped, len(usable), skipped)
         prompts = enumerate(map(own.get, usable))
         return {place: each for place, each in prompts if isinstance(each, StoredSample)}, skipped
 
@@ -99,11 +91,8 @@ def _answer(
 ) -> list[tuple[Answer, ...]]:
     """For each prompt, an answer for each decoding. It shows its question's images, in its own grids."""
     rows: list[tuple[Answer, ...]] = []
-    hidden = True if join_ranks()[0] else None
-    with tqdm(total=len(share), unit="question", leave=False, disable=hidden) as progress:
-        for window in chunked(share, WINDOW):
-            stored = (each._replace(images=[*map(read_image, shown.images)]) for each, shown in window)
-            prompts = [each.with_tiles(generator.encoding.tile_size) for each in stored]
-            rows += zip(*(list(generator.answer_all(prompts, decoding)) for decoding in sweep), strict=True)
-            progress.update(len(window))
+    for window in in_windows(share):
+        stored = (each._replace(images=[*map(read_image, shown.images)]) for each, shown in window)
+        prompts = [each.with_tiles(generator.encoding.tile_size) for each in stored]
+        rows += zip(*(list(generator.answer_all(prompts, decoding)) for decoding in sweep), strict=True)
     return rows

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from more_itertools import chunked
 
 from hive_mega.data.encoding.chat import ChatTemplate
-from hive_mega.data.encoding.faults import BadRecord, SkipLimit
+from hive_mega.data.encoding.faults import BadRecord
 from hive_mega.data.encoding.records import Document
 from hive_mega.data.encoding.sample import Sample, StoredSample
-from hive_mega.eval.questions import FEWEST_SKIPS_TO_STOP, Skipped, check_skips
+from hive_mega.eval.questions import Skipped, check_skips
 from hive_mega.eval.ranks import gather_all, own_share
 from hive_mega.eval.results import Result, make_result
 from hive_mega.generate.batching import WINDOW
@@ -18,19 +19,17 @@ from hive_mega.generate.engine import Likelihood
 from hive_mega.generate.generator import Generator
 
 
+@dataclass
 class Perplexity:
     """A document is split as in preprocessing, at the model's context."""
 
-    def __init__(
-        self,
-        name: str,
-        passages: Sequence[tuple[str, Document]],
-        unread: Sequence[Skipped] = (),
-        max_skipped: float | None = None,
-    ) -> None:
-        self.name, self.passages, self.unread = name, passages, unread
-        self._limit = SkipLimit(max_skipped, FEWEST_SKIPS_TO_STOP)
-        check_skips(self._limit, len(passages), unread)
+    name: str
+    passages: Sequence[tuple[str, Document]]
+    unread: Sequence[Skipped] = ()
+    max_skipped: float | None = None
+
+    def __post_init__(self) -> None:
+        check_skips(self.max_skipped, len(self.passages), self.unread)
 
     def evaluate(self, generator: Generator, sweep: Sequence[Decoding]) -> Iterator[Result]:
         """Under a launcher every rank calls this, and scores its share."""
@@ -59,5 +58,5 @@ class Perplexity:
                 samples += [StoredSample(part, [], []).with_tiles(encoding.tile_size) for part in parts]
             except BadRecord as fault:
                 skipped.append(Skipped(place, str(fault)))
-        check_skips(self._limit, len(self.passages) + len(self.unread) - len(skipped), skipped)
+        check_skips(self.max_skipped, len(self.passages) + len(self.unread) - len(skipped), skipped)
         return samples, skipped

@@ -65,7 +65,8 @@ def read_questions(
     return tests.questions, tests.unread
 
 
-def check_skips(limit: SkipLimit, usable: int, skipped: Sequence[Skipped]) -> None:
+def check_skips(max_skipped: float | None, usable: int, skipped: Sequence[Skipped]) -> None:
+    limit = SkipLimit(max_skipped, FEWEST_SKIPS_TO_STOP)
     example = " ({}: {})".format(*skipped[0]) if skipped else ""
     if not usable:
         raise UserError(f"no question can be asked{example}")

@@ -1,14 +1,17 @@
 """Evaluation on several devices: each rank holds the whole model and answers its share."""
 
 import atexit
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
+from more_itertools import chunked
+from tqdm import tqdm
 
 from hive_mega.cluster.launcher import Launch
+from hive_mega.generate.batching import WINDOW
 
 T = TypeVar("T")
 
@@ -36,6 +39,15 @@ def own_share(items: Sequence[T]) -> Sequence[T]:
     """One stretch for each rank keeps the questions about an image together."""
     rank, ranks = join_ranks()
     return items[rank * len(items) // ranks : (rank + 1) * len(items) // ranks]
+
+
+def in_windows(questions: Sequence[T], terminal: TextIO | None = None) -> Iterator[list[T]]:
+    """As many at a time as are sorted into batches. The first rank shows a bar."""
+    hidden = True if join_ranks()[0] else None
+    with tqdm(total=len(questions), unit="question", leave=False, disable=hidden, file=terminal) as bar:
+        for window in chunked(questions, WINDOW):
+            yield window
+            bar.update(len(window))
 
 
 def gather_all(items: list[T]) -> list[T]:

@@ -31,7 +31,7 @@ def memory_needed(config: BackboneConfig, dtype: torch.dtype, depth: int, tokens
 
 
 def plan_batches(
-    prompts: Sequence[Sample], needs: Sequence[int], memory: int, most_tokens: int, most_prompts: int | None
+    prompts: Sequence[Sample], needs: Sequence[int], memory: int, on_cpu: bool, most_prompts: int | None
 ) -> list[list[int]]:
     """Indices of `prompts`. Those with the same images are neighbours, since a batch computes these once."""
     if max(needs) > memory:
@@ -41,6 +41,7 @@ def plan_batches(
         )
     batches: list[list[int]] = []
     taken = tokens = 0
+    most_tokens = CPU_PROMPT_TOKENS if on_cpu else GPU_PROMPT_TOKENS
     for index in sorted(range(len(prompts)), key=lambda index: image_digest(prompts[index])):
         length = len(prompts[index].input_ids)
         taken, tokens = taken + needs[index], tokens + length

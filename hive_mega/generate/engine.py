@@ -12,13 +12,7 @@ from torch import Tensor
 from hive_mega.data.encoding.sample import Sample
 from hive_mega.errors import UserError
 from hive_mega.generate.batch import Batch
-from hive_mega.generate.batching import (
-    CPU_PROMPT_TOKENS,
-    GPU_PROMPT_TOKENS,
-    memory_needed,
-    plan_batches,
-    spare_memory,
-)
+from hive_mega.generate.batching import memory_needed, plan_batches, spare_memory
 from hive_mega.generate.decoding import Decoding
 from hive_mega.generate.sampling import pick_tokens
 from hive_mega.kernels.crowding import share_cores
@@ -123,13 +117,8 @@ class Engine:
         return torch.stack([*states])
 
     def _batch(self, prompts: Sequence[Sample], decoding: Decoding, room: Sequence[int] = ()) -> Batch:
-        return Batch(
-            self.model,
-            prompts,
-            self.initial_states(decoding.seed),
-            decoding.depth_for(self.model.config),
-            room,
-        )
+        states, depth = self.initial_states(decoding.seed), decoding.depth_for(self.model.config)
+        return Batch(self.model, prompts, states, depth, room)
 
     def _plan(self, prompts: Sequence[Sample], room: Sequence[int], decoding: Decoding) -> list[list[int]]:
         if decoding.exit_threshold:
@@ -146,8 +135,7 @@ class Engine:
             for length, more in zip(lengths, room, strict=True)
         ]
         memory = self.memory or spare_memory(self.device)
-        most_tokens = CPU_PROMPT_TOKENS if self.device.type == "cpu" else GPU_PROMPT_TOKENS
-        return plan_batches(prompts, needs, memory, most_tokens, self.batch_size)
+        return plan_batches(prompts, needs, memory, self.device.type == "cpu", self.batch_size)
 
     def _refuse_fp8(self, purpose: str) -> None:
         if any(layer.products.is_fp8 for layer in resident_layers(self.model.core)):

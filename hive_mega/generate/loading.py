@@ -47,12 +47,7 @@ def load_model(
     for layer in resident_layers(model):
         layer.prepare(backward=False)
     if compiled:
-        for part in (
-            *model.prelude,
-            model.adapter_state,
-            *model.core,
-            *model.coda,
-            *filter(None, [model.rule]),
-        ):
+        blocks = [*model.prelude, *model.core, *model.coda]
+        for part in (*blocks, model.adapter_state, *filter(None, [model.rule])):
             compile_in_place(part, COMPILER_OPTIONS)
     return model

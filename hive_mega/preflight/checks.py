@@ -49,7 +49,7 @@ ENGLISH = (
 
 def preflight(request: Request, watchdog: Watchdog) -> None:
     job = _in_scratch(prepare_job(request, watchdog.launch.ranks))
-    with started(job, watchdog.launch, watchdog) as topology:
+    with started(job, watchdog) as topology:
         # In a folder of its own, so that what a killed preflight left is never taken for a run.
         job = replace(job, run=RunFolder(job.run.path / "trial"))
         _clear_trial(job, topology)

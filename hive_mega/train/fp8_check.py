@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hive_mega.config import BackboneConfig
-from hive_mega.errors import UserError
+from hive_mega.errors import UserError, first_line
 from hive_mega.kernels.compiling import compile_in_place
 from hive_mega.kernels.linear import Products
 from hive_mega.kernels.main_grad import attach_main_grad
@@ -53,7 +53,7 @@ def check_fp8_kernels(
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as failure:  # Such as a torch whose CPU has no FP8 product.
-        raise UserError(f"FP8 cannot run here; use precision=bf16. {str(failure).splitlines()[0]}") from None
+        raise UserError(f"FP8 cannot run here; use precision=bf16. {first_line(failure)}") from None
     for (name, expected), actual in zip(
         results(plain, in_fp8=False).items(), fp8_results.values(), strict=True
     ):

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from hive_mega.checkpoint.format import Checkpoint, DamagedCheckpoint, finished_steps, list_checkpoints
-from hive_mega.cluster.launcher import Launch
 from hive_mega.cluster.signals import stop_requested
 from hive_mega.cluster.watchdog import Watchdog
 from hive_mega.config import Config, settings_of
@@ -24,11 +23,9 @@ log = logging.getLogger(__name__)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def start_job(
-    job: Job, launch: Launch, watchdog: Watchdog, on_step: Callable[[dict[str, Any]], None]
-) -> bool:
+def start_job(job: Job, watchdog: Watchdog, on_step: Callable[[dict[str, Any]], None]) -> bool:
     """Returns whether any rank was asked to stop."""
-    with started(job, launch, watchdog) as topology:
+    with started(job, watchdog) as topology:
         if _has_finished(job, topology):
             log.info("%s has already finished its %d steps", job.run.path, job.steps)
             changes = job.past.record.changes_to(settings_of(job.config), job.steps) if job.past else []
@@ -40,11 +37,11 @@ def start_job(
 
 
 @contextmanager
-def started(job: Job, launch: Launch, watchdog: Watchdog) -> Iterator[Topology]:
+def started(job: Job, watchdog: Watchdog) -> Iterator[Topology]:
     """The ranks are connected and the run's folder is theirs. Running out of room is a user's error."""
     limit = timedelta(minutes=job.config.run.hang_minutes)
     watchdog.begin("loading", limit.total_seconds())
-    store = watchdog.group_store()
+    launch, store = watchdog.launch, watchdog.group_store()
     # The watchdog speaks before any collective times out, since it can name the culprit.
     with ExitStack() as claim, connect(launch, job.layout, limit + timedelta(minutes=10), store) as topology:
         with topology.together():

@@ -13,25 +13,11 @@ from tqdm import tqdm
 
 from hive_mega.data.encoding.sample import Encoding
 from hive_mega.data.encoding.tokenizer import Tokenizer
-from hive_mega.data.format import (
-    COLUMNS,
-    FORMAT_VERSION,
-    LENGTHS,
-    MANIFEST,
-    SHARD_HASH,
-    FileEntry,
-    Manifest,
-    ShardEntry,
-    checksum,
-    digest,
-    sharing_images,
-)
+from hive_mega.data.format import COLUMNS, SHARD_HASH, checksum, sharing_images, write_index
 from hive_mega.data.preprocess.pieces import read_columns
 from hive_mega.data.preprocess.pool import parallel_map
 from hive_mega.errors import UserError
 from hive_mega.files import write_atomically
-
-MDS_INDEX = "index.json"
 
 
 @dataclass
@@ -51,7 +37,8 @@ class ShardWriter:
         for shard in parallel_map(lambda job: self._write_shard(*job), jobs, self.workers):
             shards.append(shard)
             progress.update(shard["samples"])
-        self._describe(folder, shards, lengths := np.concatenate([part["lengths"] for part in parts]))
+        lengths = np.concatenate([part["lengths"] for part in parts])
+        write_index(folder, shards, lengths, self.tokenizer, self.encoding)
         return lengths
 
     def _write_shard(self, path: Path, scratch: Path, places: np.ndarray) -> dict[str, Any]:
@@ -78,27 +65,3 @@ class ShardWriter:
             if checksum(columns) != expected:
                 raise UserError(f"the work in {self.pieces.parent} is damaged; delete it and run again")
             yield columns
-
-    def _describe(self, folder: Path, shards: list[dict[str, Any]], lengths: np.ndarray) -> None:
-        def entry(name: str) -> FileEntry:
-            content = (folder / name).read_bytes()
-            return FileEntry(name=name, size=len(content), digest=digest(content))
-
-        (folder / MDS_INDEX).write_text(json.dumps({"version": 2, "shards": shards}, sort_keys=True))
-        np.save(folder / LENGTHS, lengths)
-        self.tokenizer.save(folder)
-        manifest = Manifest(
-            version=FORMAT_VERSION,
-            encoding=self.encoding,
-            tokenizer=entry(self.tokenizer.file_name),
-            lengths=entry(LENGTHS),
-            shards=[_shard_entry(shard) for shard in shards],
-        )
-        (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
-
-
-def _shard_entry(shard: dict[str, Any]) -> ShardEntry:
-    file = shard["raw_data"]
-    return ShardEntry(
-        name=file["basename"], size=file["bytes"], digest=file["hashes"][SHARD_HASH], samples=shard["samples"]
-    )

@@ -8,14 +8,11 @@ from typing import Any
 
 from lmms_eval.api.instance import GenerationResult, Instance
 from lmms_eval.api.model import lmms
-from more_itertools import chunked
-from tqdm import tqdm
 
 from hive_mega.config import Precision
 from hive_mega.data.encoding.sample import Sample
 from hive_mega.errors import UserError
-from hive_mega.eval.ranks import join_ranks
-from hive_mega.generate.batching import WINDOW
+from hive_mega.eval.ranks import in_windows, join_ranks
 from hive_mega.generate.decoding import Decoding
 from hive_mega.generate.generator import Generator
 
@@ -60,7 +57,7 @@ class Hive(lmms):
             document, task, _ = request.args[-3:]
             return next(repeats[task, document]) * 2**32 + document
 
-        for window in self._windows(requests):
+        for window in in_windows(requests, sys.__stderr__):
             for options, group in groupby(window, key=lambda request: request.args[1]):
                 alike = list(group)
                 prompts, decoding = map(self._encode, alike), self._decoding(options)
@@ -73,18 +70,19 @@ class Hive(lmms):
     def loglikelihood(self, requests: list[Instance]) -> list[Any]:
         """Each reply's loss, since lmms-eval takes the least, and whether it is the greedy reply."""
         results = []
-        for window in self._windows(requests):
+        for window in in_windows(requests, sys.__stderr__):
             samples = [self._encode(request, self._reply(request)) for request in window]
-            for request, found in zip(
-                window, self.generator.engine.likelihoods(samples, self.decoding), strict=True
-            ):
+            likelihoods = self.generator.engine.likelihoods(samples, self.decoding)
+            for request, found in zip(window, likelihoods, strict=True):
                 self._note(request, [found.depth])
                 # lmms-eval 0.7.3 turns a bare pair into its printed form, and then fails to score it.
                 results.append(GenerationResult((-found.log_probability, found.is_greedy)))
         return results
 
     def generate_until_multi_round(self, requests: list[Instance]) -> list[list[str]]:
-        return [self._rounds(request) for window in self._windows(requests) for request in window]
+        return [
+            self._rounds(request) for window in in_windows(requests, sys.__stderr__) for request in window
+        ]
 
     def _rounds(self, request: Instance) -> list[str]:
         """The task makes each later round's prompt and images from the answers so far."""
@@ -135,12 +133,3 @@ class Hive(lmms):
     def _note(self, request: Instance, depths: list[int]) -> None:
         document, task, _ = request.args[-3:]
         self.depths[task, document, request.idx] = depths
-
-    def _windows(self, requests: Sequence[Instance]) -> Iterator[list[Instance]]:
-        hidden = True if self.rank else None
-        with tqdm(
-            total=len(requests), unit="question", leave=False, disable=hidden, file=sys.__stderr__
-        ) as bar:
-            for window in chunked(requests, WINDOW):
-                yield window
-                bar.update(len(window))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hive_mega.config.reading import suggestion
-from hive_mega.errors import UserError
+from hive_mega.errors import UserError, file_errors_explained, first_line
 from hive_mega.eval.paper import BENCHMARKS
 from hive_mega.eval.ranks import gather_all, join_ranks
 from hive_mega.eval.results import Result, make_result
@@ -28,13 +28,10 @@ class Tasks:
         if not find_spec("lmms_eval"):
             raise UserError("--tasks needs lmms-eval: pip install 'hive-mega[eval]'")
         self.names, self.folder, self.limit = names, folder, limit
-        try:
+        rank, _ = join_ranks()
+        with file_errors_explained(f"cannot write to {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
-            self._log = (folder / f"lmms-eval-rank{join_ranks()[0]}.log").open(
-                "a", buffering=1, encoding="utf-8"
-            )
-        except OSError as error:
-            raise UserError(f"cannot write to {folder}: {error.strerror}") from None
+            self._log = (folder / f"lmms-eval-rank{rank}.log").open("a", buffering=1, encoding="utf-8")
         with self._logged("starting"):
             from lmms_eval.tasks import TaskManager
 
@@ -97,7 +94,7 @@ class Tasks:
                 raise
             except Exception as error:  # A task is arbitrary code, and raises anything.
                 traceback.print_exc()
-                reason = str(error.__cause__ or error).partition("\n")[0][:200]
+                reason = first_line(error.__cause__ or error)[:200]
                 raise UserError(f"lmms-eval failed {doing}: {reason}; see {self._log.name}") from None
 
 

@@ -10,7 +10,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hive_mega.config import Config
-from hive_mega.errors import UserError
+from hive_mega.errors import UserError, first_line
 from hive_mega.job.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -67,8 +67,7 @@ class WeightsAndBiases:
                 settings=settings,
             )
         except wandb.Error as error:
-            reason = str(error).partition("\n")[0]
-            raise UserError(f"run.wandb: {reason} (WANDB_MODE=offline needs no network)") from None
+            raise UserError(f"run.wandb: {first_line(error)} (WANDB_MODE=offline needs no network)") from None
         # W&B drops a step of its own that it has seen, and a resumed run repeats some.
         self._run.define_metric("*", step_metric="step")
         self._is_broken = False
