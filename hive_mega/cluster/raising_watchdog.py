@@ -43,6 +43,9 @@ class RaisingWatchdog(Watchdog):
             self._wait_for_all("entered")
         except SystemExit:
             raise UserError("the ranks cannot meet, since another job has their port") from None
+        except BaseException:
+            self._closed.set()
+            raise
         finally:
             reminder.cancel()
         if self._caller is threading.main_thread():  # A signal wakes it from what no exception would.

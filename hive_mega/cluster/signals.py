@@ -10,6 +10,7 @@ from types import FrameType
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 _received: list[int] = []
+_listening: list[object] = []  # A step's callback may make a call of its own.
 
 
 class Stopped(KeyboardInterrupt):
@@ -40,12 +41,15 @@ def stopping_gently(speaks: bool, may_exit: bool) -> Iterator[None]:
     if signal.SIGHUP in heeded and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
         heeded.remove(signal.SIGHUP)
     previous = {number: signal.signal(number, note) for number in heeded}
+    _listening.append(note)
     try:
         yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-        _received.clear()
+        _listening.remove(note)
+        if not _listening:
+            _received.clear()
 
 
 @contextmanager

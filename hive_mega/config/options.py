@@ -51,7 +51,10 @@ class ReadingOptions(Options):
 
     @property
     def sources(self) -> list[tuple[str, Path | None]]:
-        return [(each, self.images) if isinstance(each, str) else each for each in self.input or ()]
+        pairs = [(each, None) if isinstance(each, str) else each for each in self.input or ()]
+        if self.images and pairs and all(folder for _, folder in pairs):
+            raise UserError(f"images={self.images} would go unused, since each input has a folder of its own")
+        return [(name, folder or self.images) for name, folder in pairs]
 
 
 class PreprocessingOptions(ReadingOptions):

@@ -76,3 +76,8 @@ def test_decoding_is_checked_as_other_options_are(settings, message):
 def test_a_generators_bad_option_is_refused_before_its_model_opens(option):
     with pytest.raises(UserError, match=f"^{option}: "):
         Generator.from_pretrained("no-model", **dict([option.split("=")]))
+
+
+def test_an_image_folder_that_no_input_would_use_is_refused(tmp_path):
+    with pytest.raises(UserError, match="would go unused"):
+        run_preprocessing("tiny", 3, input=[("a.json", tmp_path)], images=tmp_path, output=tmp_path / "data")

@@ -6,6 +6,7 @@ from functools import partial
 
 import psutil
 
+from hive_mega.cluster import signals
 from tests.support.jobs import AtStep, assert_equals_unbroken, column, lose_reader, saved_steps, train
 
 
@@ -54,3 +55,11 @@ def press_ctrl_c_twice():
 def test_a_second_ctrl_c_quits_at_once(world, tmp_path):
     job = train(world, tmp_path, plants=[AtStep(1, press_ctrl_c_twice)])
     assert job.codes == [-signal.SIGINT] and "another Ctrl-C" in job.text and not saved_steps(tmp_path)
+
+
+def test_a_stop_outlasts_a_call_from_the_callback_and_ends_with_its_own():
+    with signals.stopping_gently(speaks=False, may_exit=False):
+        with signals.stopping_gently(speaks=False, may_exit=False):
+            signals.request_stop()
+        assert signals.stop_requested()
+    assert not signals.stop_requested()
