@@ -96,9 +96,8 @@ class Batch:
         looping, depths = runs, dict.fromkeys((run.sequence for run in runs), depth)
         span = whole = spans.of(runs, [self.images[run.sequence] for run in runs])
         visual_tokens = span.place(sight.rows, sight.tokens) if sight else None
-        drive = model.drive(model.embed(ids[span.computed], visual_tokens, span.contexts(prelude)))[
-            span.spread
-        ]
+        embedded = model.embed(ids[span.computed], visual_tokens, span.contexts(prelude))
+        drive = model.drive(embedded)[span.spread]
         states = self.initial_states[spans.count_up(runs, "position")]
 
         for iteration in range(depth):

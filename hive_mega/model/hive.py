@@ -99,7 +99,7 @@ class HiveModel(nn.Module):
                 x.flatten(0, -2).index_add_(0, *cue)
         x = self.core(x, contexts, blocks)
         if self.rule is not None and self.core.ends_with(blocks):
-            x = self.rule(state.flatten(0, -2), x.flatten(0, -2)).to(x.dtype).view_as(x)
+            x = self.rule(state.flatten(0, -2), x.flatten(0, -2)).to(x.dtype).reshape_as(x)
         return x
 
     def read_out(

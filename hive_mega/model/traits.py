@@ -55,9 +55,9 @@ def declared_traits(root: nn.Module, prefix: str, part: Part) -> Iterator[tuple[
     for path, module in modules.items():
         if isinstance(module, Splittable):
             splits |= {f"{path}.{name}": split for name, split in module.splits().items()}
-        if hasattr(module, "decayed"):
+        if (decayed := getattr(module, "decayed", None)) is not None:
             decays |= {name: False for name, _ in module.named_parameters(path)}
-            decays |= {f"{path}.{name}": True for name in always_iterable(getattr(module, "decayed"))}  # noqa: B009
+            decays |= {f"{path}.{name}": True for name in always_iterable(decayed)}
     for name in (splits.keys() | decays.keys()) - weights.keys():
         raise UserError(f"{name} is declared in `splits` or `decayed`, and is no parameter")
     for name, weight in weights.items():
