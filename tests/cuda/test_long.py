@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -19,7 +21,7 @@ from null_gpu.environment import one_rank_of
 from null_gpu.journal import Call
 from tests.cuda.checks import check_at_paper_size, check_layout
 from tests.cuda.watching import assert_collectives_match, count, watch_command
-from tests.support.world import read_metrics
+from tests.support.world import as_overrides, read_metrics
 
 pytestmark = pytest.mark.long
 ROOT = Path(__file__).parents[2]
@@ -77,6 +79,17 @@ def test_real_ranks_agree_on_their_collectives(on_null_gpu, world, tmp_path, ran
     check_layout(on_null_gpu, world, tmp_path, ranks, settings, stage)
 
 
+def knowing_the_gate(function, *arguments):
+    import_module("examples.gated_state")
+    return function(*arguments)
+
+
+def test_a_users_rule_compiles_whole_fits_as_planned_and_runs_on_a_ring(on_null_gpu, paper, world, tmp_path):
+    gated, settings = partial(on_null_gpu, knowing_the_gate), {"model.rule": "Gate", "precision": "fp8"}
+    check_at_paper_size(gated, paper[3].changed(*as_overrides(settings)), 64)
+    check_layout(gated, world, tmp_path, 4, settings | {"parallel.tensor": 2, "parallel.pipeline": 2})
+
+
 def on_second_node(arguments):
     """Two nodes of two ranks each, whose GPUs are all visible."""
     os.environ.update(LOCAL_RANK=str(int(os.environ["RANK"]) % 2), LOCAL_WORLD_SIZE="2")
@@ -128,14 +141,14 @@ def generate_twice(folder, precision, compiled):
 
     generator = Generator.from_pretrained(folder, precision=precision, compiled=compiled)
 
-    def answer(words, depth):
+    def answer(words, depth, **sampling):
         images = [[Image.new("RGB", (32, 32))], *[[]] * (len(words) - 1)]
         prompts = [generator.encode("red " * count, each) for count, each in zip(words, images, strict=True)]
-        list(generator.answer_all(prompts, Decoding(depth=depth, max_new_tokens=depth)))
+        list(generator.answer_all(prompts, Decoding(depth=depth, max_new_tokens=depth, **sampling)))
 
     answer([3, 1], depth=4)
     first, graphs = journal.position(), compiled_graphs()
-    answer([9, 30, 5], depth=6)
+    answer([9, 30, 5], depth=6, temperature=0.7, top_k=20, top_p=0.9)
     return count(journal.entries_since(first), {Call.PRODUCT}), compiled_graphs() - graphs
 
 
