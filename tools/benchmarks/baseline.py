@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hive_mega.config import FP8_ALIGNMENT
 from hive_mega.data.encoding.sample import Sample
 from hive_mega.job.preparation import Job
 from hive_mega.kernels.linear import Projection
@@ -67,7 +68,7 @@ class WithLoss(nn.Module):
 class BaselineTrainer:
     def __init__(self, job: Job, baseline: Baseline, topology: Topology) -> None:
         self.job, self.topology = job, topology
-        self.row_multiple = 16 if baseline.torchao_fp8 else 1  # Cheaper than padding in each product.
+        self.row_multiple = FP8_ALIGNMENT if baseline.torchao_fp8 else 1  # Cheaper than in each product.
         train, dtype = job.config.train, storage_dtype(job.config.precision)
         model = HiveModel.from_weights(
             job.model, job.initial_weights(topology.device), dtype, topology.device
@@ -133,8 +134,11 @@ class BaselineTrainer:
 def _accelerate(model: HiveModel, baseline: Baseline, compiled: bool) -> None:
     assert model.vision is not None
     if baseline.torchao_fp8:
-        from torchao.float8 import convert_to_float8_training
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
+        if model.vision.config.tokens_per_tile % FP8_ALIGNMENT:  # The cues pass it with no row's padding.
+            padding = Float8LinearConfig(pad_inner_dim=True)
+            model.adapter_input = convert_to_float8_training(model.adapter_input, config=padding)
         convert_to_float8_training(model, module_filter_fn=lambda layer, _: isinstance(layer, Projection))
         for adapter in (model.adapter_state, model.adapter_input) if compiled else ():
             adapter.compile(dynamic=True, fullgraph=True)
