@@ -1,13 +1,12 @@
 """The model's shape: all that a checkpoint needs to rebuild it."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hive_mega.config.base import Settings
 from hive_mega.config.depth import PAPER_DEPTH, Depth
 
-PATCHES_PER_TOKEN_SIDE = 2
 Blocks = Annotated[PositiveInt, Field(le=256)]
 
 
@@ -44,9 +43,13 @@ class BackboneConfig(Settings):
 class VisionConfig(Settings):
     """The timm encoder and the blocks whose outputs become cues."""
 
+    family: Literal["hive", "smolvlm", "internvl"] = Field(
+        "hive", description="Whose projector, tiling and image tokens; a VLM as model.init sets it."
+    )
     encoder: str = Field("vit_intern300m_patch14_448", description="A timm ViT architecture.")
     tile_size: PositiveInt = Field(448, description="Side of a tile in pixels.")
     patch_size: PositiveInt = Field(14, description="Side of a patch in pixels.")
+    merge: PositiveInt = Field(2, description="Patches along a visual token's side.")
     width: PositiveInt = Field(1024, description="The encoder's width.")
     heads: PositiveInt = Field(16, description="The encoder's attention heads.")
     blocks: Blocks = Field(24, description="The encoder's blocks.")
@@ -62,13 +65,14 @@ class VisionConfig(Settings):
 
     @property
     def tokens_per_tile(self) -> int:
-        return (self.tile_size // (self.patch_size * PATCHES_PER_TOKEN_SIDE)) ** 2
+        return (self.tile_size // (self.patch_size * self.merge)) ** 2
 
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:
-        if self.tile_size % (self.patch_size * PATCHES_PER_TOKEN_SIDE):
+        if self.tile_size % (self.patch_size * self.merge):
             raise ValueError(
-                f"tile_size {self.tile_size} is not an even number of {self.patch_size} px patches"
+                f"tile_size {self.tile_size} does not split into tokens of {self.merge} x {self.merge} "
+                f"patches of {self.patch_size} px"
             )
         if self.width % self.heads:
             raise ValueError(f"width {self.width} does not split into {self.heads} heads")

@@ -6,7 +6,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from hive_mega.config import PATCHES_PER_TOKEN_SIDE, VisionConfig
+from hive_mega.config import VisionConfig
 from hive_mega.errors import UserError
 from hive_mega.model.weights import Weights, renamed
 
@@ -18,8 +18,8 @@ class Merger(nn.Module):
 
     def __init__(self, config: VisionConfig, width: int) -> None:
         super().__init__()
-        joined = PATCHES_PER_TOKEN_SIDE**2 * config.width
-        self.side = config.tile_size // (config.patch_size * PATCHES_PER_TOKEN_SIDE)
+        joined = config.merge**2 * config.width
+        self.merge, self.side = config.merge, config.tile_size // (config.patch_size * config.merge)
         self.norm = nn.LayerNorm(joined)
         self.fc = nn.Linear(joined, joined)
         self.proj = nn.Linear(joined, width)
@@ -29,7 +29,7 @@ class Merger(nn.Module):
 
     def forward(self, patches: Tensor) -> Tensor:
         """(tiles, patches, channels) -> (tiles * tokens per tile, width)"""
-        grid = patches.unflatten(1, (self.side, PATCHES_PER_TOKEN_SIDE, self.side, PATCHES_PER_TOKEN_SIDE))
+        grid = patches.unflatten(1, (self.side, self.merge, self.side, self.merge))
         joined = grid.transpose(2, 3).flatten(3).flatten(0, 2)
         return self.proj(nn.functional.gelu(self.fc(self.norm(joined))))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from hive_mega.config import PATCHES_PER_TOKEN_SIDE, BackboneConfig, VisionConfig
+from hive_mega.config import BackboneConfig, VisionConfig
 from hive_mega.config.anatomy import BackboneCost
 from hive_mega.planning.order import Lengths
 
@@ -65,7 +65,7 @@ class CostModel:
 
     @cached_property
     def merger_per_tile(self) -> float:
-        joined = PATCHES_PER_TOKEN_SIDE**2 * self.vision.width
+        joined = self.vision.merge**2 * self.vision.width
         return (
             2 * self.vision.tokens_per_tile * joined * (joined + self.backbone.width) * self.slowness.vision
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from hive_mega.config import PATCHES_PER_TOKEN_SIDE, Config
+from hive_mega.config import Config
 from hive_mega.config.anatomy import BackboneCost, Role
 from hive_mega.planning.layout import Layout
 from hive_mega.planning.placement import Placement
@@ -131,7 +131,7 @@ class StageWeights:
     @cached_property
     def _by_role(self) -> dict[Role, float]:
         backbone, vision = self.config.model.backbone, self.config.model.vision
-        sees, joined = self.stage == self.placement.vision, PATCHES_PER_TOKEN_SIDE**2 * vision.width
+        sees, joined = self.stage == self.placement.vision, vision.merge**2 * vision.width
         return {
             "encoder": sees * vision.blocks * 12 * vision.width**2,
             "connector": sees * (1 + len(vision.taps)) * joined * (joined + backbone.width),
