@@ -92,10 +92,11 @@ def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, s
 
         dictated = flatten(encoder_settings(encoder), "model.vision.")
     if source:
-        from hive_mega.checkpoint.pretrained import open_pretrained
+        from hive_mega.checkpoint.pretrained import open_shape
+        from hive_mega.job.starting_weights import shape_settings
 
-        model = open_pretrained(source)
-        dictated |= model.shape_settings
+        model = open_shape(source)
+        dictated |= shape_settings(request, model)
         if Tokenizer.is_in(model.folder):
             if own and Tokenizer.load(own).fingerprint != Tokenizer.load(model.folder).fingerprint:
                 raise UserError(f"{source} has another tokenizer than {own}; leave one of them out")

@@ -25,7 +25,7 @@ from hive_mega.data.encoding.chat import HEADER_NAMES
 from hive_mega.data.encoding.prompts import prompt_encoding
 from hive_mega.data.encoding.tokenizer import SPELLINGS, Tokenizer
 from hive_mega.errors import UserError
-from hive_mega.model.backbones import backbone_of
+from hive_mega.model.backbones import Huginn
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.weights import WHOLE, Weights, renamed
 
@@ -69,7 +69,7 @@ def _write_export(
     if backbone_only:
         if config.rule:
             raise UserError(f"--backbone would lose model.rule={config.rule}, for which Huginn has no place")
-        settings, weights, tables = backbone_of(config.backbone).stored(pretrained.weights, config.depth)
+        settings, weights, tables = Huginn(config.backbone).stored(pretrained.weights, config.depth)
     else:
         settings = {
             "model_type": EXPORT_TYPE,

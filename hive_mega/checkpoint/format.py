@@ -28,7 +28,7 @@ from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.files import sync
 from hive_mega.model.weights import KINDS, WHOLE, LazyTensor, Weights
 
-FORMAT_VERSION = 2  # Version 1 has no depth in its record.
+FORMAT_VERSION = 3  # Version 1 has no depth in its record, and 2 no family.
 CHUNK_ELEMENTS = 2**20
 MANIFEST = "manifest.json"
 METRICS = "metrics.jsonl"  # In a run's folder.

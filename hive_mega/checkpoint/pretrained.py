@@ -2,10 +2,11 @@
 
 import json
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import xxhash
 from huggingface_hub import snapshot_download
@@ -19,21 +20,25 @@ from hive_mega.checkpoint.format import (
     finished_steps,
     list_checkpoints,
 )
-from hive_mega.config import ModelConfig, flatten
+from hive_mega.checkpoint.parents import PARENTS, parent_config, read_parent
+from hive_mega.config import ModelConfig
+from hive_mega.config.loading import describe_fault
 from hive_mega.console import BarIfSlow
 from hive_mega.errors import UserError, file_errors_explained, first_line
-from hive_mega.model.backbones import FAMILIES
+from hive_mega.model.backbones import Huginn
 from hive_mega.model.hive import TELLING_WEIGHTS
+from hive_mega.model.retrofit import choose_blocks, with_blocks
 from hive_mega.model.weights import Weights, open_safetensors
 from hive_mega.paths import expanded
 
 log = logging.getLogger(__name__)
 
 EXPORT_TYPE = "hive"
-EXPORT_VERSION = 2  # Version 1 has no depth in its settings.
+EXPORT_VERSION = 3  # Version 1 has no depth in its settings, and 2 no family.
 EXPORT_PREFIX = "model."
 IMAGE_SETTINGS = "preprocessor_config.json"
-HUB_FILES = ["*.json", "*.safetensors", "tokenizer.model"]
+SETTINGS_FILES = ["*.json", "*.jinja", "tokenizer.model"]
+WEIGHT_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -44,11 +49,16 @@ class Pretrained:
     checkpoint: Checkpoint | None = None
     max_tiles: int = 1  # The tile budget that it was trained with.
     caveat: str | None = None  # Why a run's newest checkpoint is not its result.
+    is_parent: bool = False  # Whether it was trained without a loop, which may then lie anywhere.
 
-    @property
-    def shape_settings(self) -> dict[str, Any]:
-        shape = self.config.model_dump(mode="json", include={"backbone", "vision", "rule"}, exclude_none=True)
-        return flatten(shape, "model.")
+    def looped(self, blocks: Mapping[str, int]) -> Self:
+        """A parent with that many blocks in its prelude, its core or its coda."""
+        if not self.is_parent:
+            raise UserError(f"{self.folder} has been trained with its loop, which cannot be moved")
+        old = self.config.backbone
+        new = old.model_copy(update=choose_blocks(old.blocks, blocks))
+        config = self.config.model_copy(update={"backbone": new})
+        return replace(self, config=config, weights=with_blocks(self.weights, old, new))
 
     @property
     def fingerprint(self) -> str:
@@ -58,7 +68,7 @@ class Pretrained:
 
 @file_errors_explained()
 def open_pretrained(source: str | Path) -> Pretrained:
-    """A run (its newest checkpoint), a checkpoint, an export, or a Huginn folder or hub name."""
+    """A run (its newest checkpoint), a checkpoint, an export, Huginn or a parent: a folder or hub name."""
     folder = fetch(source)
     if (folder / DIVERGED).is_file():
         saved = ", ".join(map(str, list_checkpoints(folder)[-5:])) or "it has none"
@@ -69,20 +79,26 @@ def open_pretrained(source: str | Path) -> Pretrained:
         caveat = None if path == folder else _caveat(folder, record.step)
         weights = checkpoint.arrays("weights")
         return Pretrained(record.model, weights, path, checkpoint, record.max_tiles, caveat)
-    if not (folder / "config.json").exists():
-        raise UserError(f"{folder} holds no finished checkpoint, and no config.json of an export")
-    settings = read_settings(folder)
-    model_type = settings.get("model_type")
-    try:
-        if model_type == EXPORT_TYPE:
-            return _open_export(folder, settings)
-        if family := FAMILIES.get(str(model_type)):
-            config = family.read_settings(settings)
-            return Pretrained(config, family(config.backbone).read_weights(read_tensors(folder)), folder)
-    except (KeyError, ValidationError) as error:
-        key = ".".join(map(str, error.errors()[0]["loc"])) if isinstance(error, ValidationError) else error
-        raise UserError(f"{folder} has a missing or impossible setting: {key}") from None
-    raise UserError(f"{source} is not a HIVE or Huginn model: its model_type is {model_type}")
+    kind, config = _read_config(source, folder)
+    stored = read_tensors(folder)
+    with _faults_named(source):
+        if kind == EXPORT_TYPE:
+            weights = {name.removeprefix(EXPORT_PREFIX): tensor for name, tensor in stored.items()}
+            max_tiles = read_settings(folder, IMAGE_SETTINGS)["max_tiles"]
+            return Pretrained(config, weights, folder, max_tiles=max_tiles)
+        if kind == Huginn.model_type:
+            return Pretrained(config, Huginn(config.backbone).read_weights(stored), folder)
+        return Pretrained(*read_parent(config, stored), folder, is_parent=True)
+
+
+@file_errors_explained()
+def open_shape(source: str | Path) -> Pretrained:
+    """The same without weights, which are not downloaded."""
+    folder = fetch(source, with_weights=False)
+    if find_checkpoint(folder):
+        return replace(open_pretrained(folder), weights={})
+    kind, config = _read_config(source, folder)
+    return Pretrained(config, {}, folder, is_parent=kind in PARENTS)
 
 
 def open_for_inference(source: str | Path) -> Pretrained:
@@ -107,18 +123,45 @@ def export_config(settings: Mapping[str, Any]) -> ModelConfig:
     return ModelConfig.model_validate(settings["hive"])
 
 
-def _open_export(folder: Path, settings: Mapping[str, Any]) -> Pretrained:
-    config = export_config(settings)
-    weights = {name.removeprefix(EXPORT_PREFIX): tensor for name, tensor in read_tensors(folder).items()}
-    return Pretrained(config, weights, folder, max_tiles=read_settings(folder, IMAGE_SETTINGS)["max_tiles"])
+def _read_config(source: str | Path, folder: Path) -> tuple[str, ModelConfig]:
+    """With its model_type."""
+    if not (folder / "config.json").exists():
+        raise UserError(f"{folder} holds no finished checkpoint, and no config.json of an export")
+    settings = read_settings(folder)
+    with _faults_named(source):
+        kind = str(settings.get("model_type"))
+        if kind == EXPORT_TYPE:
+            return kind, export_config(settings)
+        if kind == Huginn.model_type:
+            return kind, Huginn.read_settings(settings)
+        if kind in PARENTS:
+            return kind, parent_config(folder, settings)
+    known = ", ".join((EXPORT_TYPE, Huginn.model_type, *PARENTS))
+    raise UserError(f"{source} cannot be looped: its model_type is {kind}, and not one of {known}")
 
 
-def fetch(source: str | Path) -> Path:
+@contextmanager
+def _faults_named(source: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from None
+    except ValidationError as error:
+        fault = describe_fault(error.errors()[0])
+        raise UserError(f"{source} has a missing or impossible setting: {fault}") from None
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{source} has a missing or impossible setting: {error}") from None
+
+
+def fetch(source: str | Path, with_weights: bool = True) -> Path:
     """A local folder as it is; a hub name, downloaded or from the hub's cache."""
     if Path(source := expanded(source)).is_dir():
         return Path(source)
     try:
-        return Path(snapshot_download(source, allow_patterns=HUB_FILES, tqdm_class=BarIfSlow))
+        files = SETTINGS_FILES + ["*.safetensors"] * with_weights
+        return Path(
+            snapshot_download(source, allow_patterns=files, ignore_patterns="*/*", tqdm_class=BarIfSlow)
+        )
     except HFValidationError:
         raise UserError(f"{source}: no such folder") from None
     except OSError as error:
@@ -136,6 +179,9 @@ def read_settings(folder: Path, name: str = "config.json") -> dict[str, Any]:
 
 def read_tensors(folder: Path) -> Weights:
     files = sorted(folder.glob("*.safetensors"))
+    if (folder / WEIGHT_INDEX).exists():  # Some folders hold the weights a second time, in another format.
+        listed = read_settings(folder, WEIGHT_INDEX).get("weight_map", {}).values()
+        files = [file for file in files if file.name in listed] or files
     if not files:
         raise UserError(f"{folder} has no .safetensors weights; pickled ones are never loaded")
     return open_safetensors(files)

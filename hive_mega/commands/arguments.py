@@ -15,7 +15,7 @@ from hive_mega.generate.decoding import EXIT_THRESHOLD, Decoding
 from hive_mega.paths import local_path
 
 SETTING = re.compile(r"(\w+(\.\w+)+|precision|compile)=")
-MODEL_HELP = "a run, a checkpoint, an export, or a Huginn folder or hub name"
+MODEL_HELP = "a run, a checkpoint, an export, or a pretrained model's folder or hub name"
 
 
 def add_recipe_arguments(parser: argparse.ArgumentParser, launched: bool = False) -> None:

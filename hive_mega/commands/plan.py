@@ -1,25 +1,22 @@
 """Predict each layout's memory and speed on a cluster, and print the command for the best."""
 
 import argparse
-import logging
 import shlex
 import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 from tqdm import tqdm
 
 from hive_mega.commands.arguments import add_recipe_arguments, read_request
-from hive_mega.config import REQUIRED, Config
+from hive_mega.config import REQUIRED, Config, Request
 from hive_mega.errors import UserError
 from hive_mega.paths import local_path
 from hive_mega.planning.layout import Layout
 
-log = logging.getLogger(__name__)
-
 MAX_DEVICES = 2**16
+HUGINN = "tomg-group-umd/huginn-0125"  # The defaults are its shape.
 COLUMNS = ("layout", "memory", "busy", "tokens/s", "to finish", "")
 
 
@@ -54,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     from hive_mega.predict.timeline import draw_timeline
 
     corpus = Corpus(config.data.train, config.data)
-    config = request.config({"model.backbone.vocab_size": vocabulary_rows(config, corpus)} | _shape(config))
+    config = request.config({"model.backbone.vocab_size": vocabulary_rows(config, corpus)} | _shape(request))
     given = {
         "memory_bytes": arguments.memory_gb and arguments.memory_gb * 1e9,
         "devices_per_node": arguments.gpus_per_node,
@@ -91,16 +88,13 @@ def run(arguments: argparse.Namespace) -> None:
         draw_timeline(drawn.timetable, f"One pipeline of {drawn.layout}, step 1 (predicted)", picture)
 
 
-def _shape(config: Config) -> dict[str, Any]:
-    """Of the weights to start from, if they are at hand. A plan downloads nothing."""
-    from hive_mega.checkpoint.pretrained import open_pretrained
+def _shape(request: Request) -> dict[str, Any]:
+    """Of the weights to start from. A plan downloads at most their settings."""
+    from hive_mega.checkpoint.pretrained import open_shape
+    from hive_mega.job.starting_weights import shape_settings
 
-    if not config.model.init or config.model.init == REQUIRED:
-        return {}
-    if Path(config.model.init).is_dir():
-        return open_pretrained(config.model.init).shape_settings
-    log.info("the plan takes the recipe's shape for %s", config.model.init)
-    return {}
+    source = request.setting("model.init")
+    return {} if source in (None, REQUIRED, HUGINN) else shape_settings(request, open_shape(source))
 
 
 def _launch_command(arguments: argparse.Namespace, config: Config, layout: Layout) -> str:

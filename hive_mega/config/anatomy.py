@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-# `drive` and `entry` are the adapter's halves, for the input and for the state.
-Part = Literal["vision", "vocabulary", "prelude", "drive", "entry", "core", "rule", "coda", "norm"]
+# `drive` and `entry` are the adapter's halves, for the input and for the state. A tied head is `vocabulary`.
+Part = Literal["vision", "vocabulary", "prelude", "drive", "entry", "core", "rule", "coda", "norm", "head"]
 Role = Literal["encoder", "connector", "backbone"]  # What `train.parts` chooses among.
 
 
@@ -11,7 +11,8 @@ class BackboneCost(NamedTuple):
     """What a backbone's arithmetic and memory follow from, besides its settings."""
 
     block_elements: int  # Of one block's matrices.
-    adapter_elements: int  # Of each half of the adapter.
+    entry_elements: int  # Of the adapter's half for the state,
+    drive_elements: int  # and of that for the input.
     query_width: int  # Of all heads together.
     key_width: int
-    norms: int  # In a block. Each keeps its input for the backward pass.
+    norms: float  # In a block, in widths. Each keeps its input for the backward pass.

@@ -2,31 +2,66 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from hive_mega.config.base import Settings
 from hive_mega.config.depth import PAPER_DEPTH, Depth
 
 Blocks = Annotated[PositiveInt, Field(le=256)]
+OuterBlocks = Annotated[NonNegativeInt, Field(le=256)]
+LLAMA_ONLY = ("key_heads", "head_width", "biases", "qk_norm", "tied", "rope_scaling")
+
+
+class RopeScaling(Settings):
+    kind: Literal["linear", "llama3", "yarn"] = Field("linear", description="Which frequencies are slowed.")
+    factor: PositiveFloat = Field(1.0, description="By how much.")
+    context: PositiveInt = Field(4096, description="The length that it was first trained at.")
+    turns: tuple[PositiveFloat, PositiveFloat] = Field(
+        (1.0, 32.0), description="Turns within that length below which all is slowed, and above which none."
+    )
+    gain: PositiveFloat = Field(1.0, description="Scales queries and keys.")
+
+    @model_validator(mode="after")
+    def _turns_rise(self) -> Self:
+        if self.turns[0] >= self.turns[1]:
+            raise ValueError("turns must rise")
+        return self
 
 
 class BackboneConfig(Settings):
-    """Huginn's prelude, core and coda. The defaults are Huginn-0125's."""
+    """The language model as a prelude, a core and a coda. The defaults are Huginn-0125's."""
 
+    family: Literal["huginn", "llama"] = Field("huginn", description="The kind of block; Qwen's is llama.")
     width: PositiveInt = Field(5280, description="Hidden width.")
     heads: PositiveInt = Field(55, description="Attention heads.")
+    key_heads: PositiveInt | None = Field(None, description="Key and value heads; none is one for each head.")
+    head_width: PositiveInt | None = Field(None, description="Width of a head; none is width / heads.")
     mlp_width: PositiveInt = Field(17920, description="Width inside the gated MLP.")
-    prelude_blocks: Blocks = Field(2, description="Blocks before the loop.")
+    prelude_blocks: OuterBlocks = Field(2, description="Blocks before the loop.")
     core_blocks: Blocks = Field(4, description="Blocks inside the loop.")
-    coda_blocks: Blocks = Field(2, description="Blocks after the loop.")
+    coda_blocks: OuterBlocks = Field(2, description="Blocks after the loop.")
+    biases: tuple[Literal["qkv", "attention", "mlp"], ...] = Field(
+        (), description="Where there are biases: attention's input and its output, and the MLP."
+    )
+    qk_norm: bool = Field(False, description="Whether each head's queries and keys are normed.")
+    tied: bool = Field(True, description="Whether the embedding is the head too.")
     vocab_size: PositiveInt | None = Field(None, description="Embedding rows; none fits the tokenizer.")
     context: PositiveInt = Field(4096, le=2**20, description="Longest sequence.")
     rope_base: PositiveFloat = Field(50000.0, description="Base of the rotary frequencies.")
+    rope_scaling: RopeScaling = RopeScaling()
     norm_eps: PositiveFloat = Field(1e-6, description="Epsilon of RMSNorm.")
 
     @property
+    def blocks(self) -> int:
+        return self.prelude_blocks + self.core_blocks + self.coda_blocks
+
+    @property
     def head_dim(self) -> int:
-        return self.width // self.heads
+        return self.head_width or self.width // self.heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.key_heads or self.heads
 
     @property
     def vocab_rows(self) -> int:
@@ -35,8 +70,15 @@ class BackboneConfig(Settings):
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
-        if self.width % (2 * self.heads):
+        for name in LLAMA_ONLY if self.family == "huginn" else ():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"Huginn has no choice of {name}; that needs family=llama")
+        if not self.head_width and self.width % (2 * self.heads):
             raise ValueError(f"width {self.width} does not split into {self.heads} heads of even size")
+        if self.head_dim % 2:
+            raise ValueError(f"head_width {self.head_dim} is odd, and rotary positions turn pairs")
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} heads do not split into groups for {self.kv_heads} key heads")
         return self
 
 

@@ -19,7 +19,8 @@ Recompute = Literal["none", "selective", "full"]
 
 class ModelSection(Settings):
     init: str | None = Field(
-        None, description="An earlier run or checkpoint, or a Huginn folder or hub name; none starts fresh."
+        None,
+        description="A run, a checkpoint, or a pretrained model's folder or hub name; none starts fresh.",
     )
     vision_init: str | None = Field(
         None, description="The encoder's timm hub name or folder, for a model.init that has none."
@@ -160,11 +161,15 @@ class Config(Settings):
     def as_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False)
 
+    @property
+    def context_fault(self) -> str | None:
+        tokens, context = self.data.max_tokens, self.model.backbone.context
+        return (
+            f"data.max_tokens={tokens} is past model.backbone.context={context}" if tokens > context else None
+        )
+
     @model_validator(mode="after")
     def _samples_fit(self) -> Self:
-        if self.data.max_tokens > self.model.backbone.context:
-            raise ValueError(
-                f"data.max_tokens={self.data.max_tokens} is past model.backbone.context="
-                f"{self.model.backbone.context}"
-            )
+        if self.context_fault and not self.model.init:  # That brings a context of its own.
+            raise ValueError(self.context_fault)
         return self

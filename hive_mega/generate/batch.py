@@ -30,7 +30,8 @@ class _Sight(NamedTuple):
 
 
 def norm_diff(state: Tensor, previous: Tensor) -> Tensor:
-    return (state.float() - previous).norm(dim=-1) / state.float().norm(dim=-1)
+    """Of what `HiveModel.felt` gives. Where that is nothing, the state is unused, and has not settled."""
+    return ((state.float() - previous).norm(dim=-1) / state.float().norm(dim=-1)).nan_to_num(1, 1)
 
 
 def image_digest(prompt: Sample) -> int:
@@ -109,9 +110,8 @@ class Batch:
             states[span.rows] = state[span.spread]
             leaving = looping if iteration == depth - 1 else []
             if threshold and not leaving:
-                leaving = self._settled(
-                    looping, norm_diff(state, previous)[span.spread], threshold, iteration
-                )
+                changes = norm_diff(model.felt(state), model.felt(previous))
+                leaving = self._settled(looping, changes[span.spread], threshold, iteration)
             if not leaving:
                 continue
             if cache:

@@ -1,5 +1,6 @@
 """A model made ready for inference, from token ids to token ids."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ from hive_mega.kernels.crowding import share_cores
 from hive_mega.kernels.resident import resident_layers
 from hive_mega.model.hive import HiveModel
 from hive_mega.seeds import Stream, derive_seed
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -41,6 +44,7 @@ class Engine:
         self.model, self.batch_size, self.memory = model, batch_size, memory
         self.backbone = model.config.backbone
         self._drawn: dict[int, Tensor] = {}
+        self._unchecked = True
         if self.device.type == "cpu" and torch.get_num_threads() > 1:
             share_cores()
 
@@ -52,7 +56,10 @@ class Engine:
         """s_0 for each position. All sequences take the same, so none depends on its batch."""
         if seed not in self._drawn:
             generator = torch.Generator(self.device).manual_seed(derive_seed(seed, Stream.STATES))
-            self._drawn = {seed: self.model.draw_state((self.backbone.context,), generator)}
+            distinct = self.backbone.context if self.model.backbone.state_std else 1
+            self._drawn = {
+                seed: self.model.draw_state((distinct,), generator).expand(self.backbone.context, -1)
+            }
         return self._drawn[seed]
 
     @torch.no_grad()
@@ -77,7 +84,7 @@ class Engine:
             hidden = hidden[np.cumsum(batch.lengths) - 1]
             while growing:
                 places = [(indices[members[sequence]], batch.lengths[sequence]) for sequence in growing]
-                tokens = pick_tokens(self.model.vocabulary.logits(hidden), places, decoding).tolist()
+                tokens = pick_tokens(self.model.scorer.logits(hidden), places, decoding).tolist()
                 for (sequence, grown), token, depth in zip(growing.items(), tokens, depths, strict=True):
                     grown.tokens.append(token)
                     grown.depths.append(depth)
@@ -101,18 +108,18 @@ class Engine:
             for index, rows, depth in zip(members, hidden.split(batch.lengths), depths, strict=True):
                 places = np.flatnonzero(samples[index].supervised)
                 targets = torch.as_tensor(samples[index].input_ids[places], device=self.device).long()
-                losses, right = self.model.vocabulary.score(rows[places - 1], targets)
+                losses, right = self.model.scorer.score(rows[places - 1], targets)
                 found[index] = Likelihood(-losses.sum().item(), bool(right.all()), depth)
         return [found[index] for index in range(len(samples))]
 
     def trajectory(self, prompt: Sample, decoding: Decoding, last: int | None = None) -> Tensor:
-        """s_0 to s_depth, or the `last` few of them, as (states, tokens, width). It never exits early."""
-        self._refuse_fp8("convergence")
+        """s_0 to s_depth as they are felt, or the `last` few, as (states, tokens, width). With no exit."""
+        self._check_settling("convergence")
         self._plan([prompt], [0], decoding)
         states: deque[Tensor] = deque(maxlen=last)
         self._batch([prompt], decoding).prefill(
             decoding.depth_for(self.model.config),
-            watch=lambda state: states.append(state.to("cpu", torch.float32, copy=True)),
+            watch=lambda state: states.append(self.model.felt(state).to("cpu", torch.float32, copy=True)),
         )
         return torch.stack([*states])
 
@@ -122,7 +129,7 @@ class Engine:
 
     def _plan(self, prompts: Sequence[Sample], room: Sequence[int], decoding: Decoding) -> list[list[int]]:
         if decoding.exit_threshold:
-            self._refuse_fp8("early exit")
+            self._check_settling("early exit")
         if not prompts:
             return []
         lengths, dtype = [len(prompt.input_ids) for prompt in prompts], self.model.vocabulary.weight.dtype
@@ -137,6 +144,9 @@ class Engine:
         memory = self.memory or spare_memory(self.device)
         return plan_batches(prompts, needs, memory, self.device.type == "cpu", self.batch_size)
 
-    def _refuse_fp8(self, purpose: str) -> None:
+    def _check_settling(self, purpose: str) -> None:
         if any(layer.products.is_fp8 for layer in resident_layers(self.model.core)):
             raise UserError(f"{purpose} cannot be measured in FP8, whose noise is as large; use bf16")
+        if self._unchecked and not any(weight.any() for weight in self.model.adapter_state.parameters()):
+            log.warning("this model does not use its state yet, so nothing settles, and no token exits early")
+        self._unchecked = False

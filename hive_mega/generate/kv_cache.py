@@ -19,7 +19,7 @@ class KVCache:
 
     def __init__(self, config: BackboneConfig, slots: int, depth: int, like: Tensor) -> None:
         def stores(blocks: int, iterations: int) -> list[Tensor]:
-            shape = (2, config.heads, iterations * slots, config.head_dim)
+            shape = (2, config.kv_heads, iterations * slots, config.head_dim)
             return [like.new_empty(shape) for _ in range(blocks)]
 
         self.prelude = stores(config.prelude_blocks, 1)
@@ -34,7 +34,7 @@ class KVCache:
 
 def bytes_per_token(config: BackboneConfig, depth: int, dtype: torch.dtype) -> int:
     blocks = config.prelude_blocks + depth * config.core_blocks + config.coda_blocks
-    return blocks * 2 * config.width * dtype.itemsize
+    return blocks * 2 * config.kv_heads * config.head_dim * dtype.itemsize
 
 
 @dataclass(frozen=True)

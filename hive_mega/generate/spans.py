@@ -16,6 +16,9 @@ from hive_mega.model.backbones import Backbone
 from hive_mega.model.contexts import Contexts, PackedContext
 from hive_mega.model.hive import Placed
 
+# Attention launches work for the longest prompt that it is told of, and a new length compiles anew.
+USUAL_LONGEST = 4096
+
 
 class Run(NamedTuple):
     """One sequence's new tokens."""
@@ -70,7 +73,8 @@ class PromptSpan(Span):
         self._computed = _count_up(runs, "row")[distinct]
         self.computed = on_device(self._computed)
         rotation = spans.backbone.rotation(spans.count_up(runs, "position")[self.distinct])
-        self.packed = PackedContext(rotation, on_device(bounds), spans.backbone.config.context)
+        longest = max(USUAL_LONGEST, 2 ** (max(len(run.ids) for run in runs) - 1).bit_length())
+        self.packed = PackedContext(rotation, on_device(bounds), longest)
         self.cache = spans.cache
 
     def contexts(self, stores: Iterable[Tensor], iteration: int = 0) -> Contexts:

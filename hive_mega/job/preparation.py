@@ -133,6 +133,8 @@ def prepare_job(request: Request, ranks: int) -> Job:
         config = fitted_config(request, init, {"model.backbone.vocab_size": vocabulary_rows(config, corpus)})
         check_all_parts_learn(config, corpus)
 
+    if config.context_fault:
+        raise UserError(config.context_fault)
     parallel, backbone = config.parallel, config.model.backbone
     layout = choose_layout(
         ranks, parallel.tensor, parallel.pipeline, backbone, parallel.placement == "literal"

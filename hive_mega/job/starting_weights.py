@@ -20,6 +20,7 @@ from hive_mega.config import (
 from hive_mega.errors import UserError
 from hive_mega.model.fresh import fresh_weights
 from hive_mega.model.hive import HiveModel
+from hive_mega.model.retrofit import STACKS, is_added
 from hive_mega.model.vision import with_taps
 from hive_mega.model.weights import Weights
 
@@ -35,9 +36,25 @@ def open_init(source: str | None) -> Pretrained | None:
     return init
 
 
+def shape_settings(request: Request, init: Pretrained) -> dict[str, Any]:
+    """What its weights dictate. A parent leaves the user to choose the layers that loop, and the taps."""
+    chosen, config = {*request.given, *request.own_recipe}, request.config()
+    if init.is_parent:
+        keys = [key for key in STACKS if f"model.backbone.{key}" in chosen]
+        try:
+            init = init.looped(config.model.backbone.model_dump(include={*keys}))
+        except UserError as error:
+            raise UserError(f"{config.model.init}: {error}") from None
+    shape = init.config.model_dump(mode="json", include={"backbone", "vision", "rule"})
+    dictated = flatten({name: each for name, each in shape.items() if each}, "model.")
+    if init.is_parent and TAPS in chosen:
+        dictated.pop(TAPS, None)
+    return dictated
+
+
 def fitted_config(request: Request, init: Pretrained | None, defaults: dict[str, Any]) -> Config:
     """With the shape that the weights dictate. Of their cue mergers, the user may keep only some."""
-    dictated = init.shape_settings if init else {}
+    dictated = shape_settings(request, init) if init else {}
     if init and init.config.vision:
         if encoder := request.given.get("model.vision_init"):
             raise UserError(
@@ -63,6 +80,10 @@ def initial_weights(
         weights |= encoder_weights(config.model.vision_init, config.model.vision)
     if init:
         HiveModel.fitting(init.config, init.weights)
+    if init and init.is_parent:
+        own = init.looped(model.backbone.model_dump(include={*STACKS})).weights
+        weights |= {name: each for name, each in own.items() if not is_added(name)}
+    elif init:
         old, new = init.config.vision and init.config.vision.taps, config.model.vision.taps
         weights |= with_taps(init.weights, old, new) if old and old != new else init.weights
     return weights

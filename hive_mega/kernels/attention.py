@@ -1,6 +1,7 @@
 """Causal attention over sequences packed end to end, each blind to the others."""
 
 from collections.abc import Iterator
+from inspect import signature
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from torch.nn.attention.varlen import varlen_attn
 # Queries go in strips, each against the keys up to its own end, which skips most of the masked half.
 STRIP = 128
 TOGETHER = 512  # The most tokens of short sequences in one product; more would leave a CPU's cache.
+# torch 2.11 takes grouped heads unasked.
+GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 
 
 def takes_flash(device: torch.device, dtype: torch.dtype) -> bool:
@@ -22,12 +25,16 @@ def takes_flash(device: torch.device, dtype: torch.dtype) -> bool:
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int) -> Tensor:
     """q, k, v: (tokens, heads, head_dim). Sequence i is bounds[i]:bounds[i + 1], at most `longest` long."""
+    group = q.shape[1] // k.shape[1]
     if takes_flash(q.device, q.dtype):
         # Kept for the backward pass as a view, v would keep the unrotated q and k too.
         v = v.contiguous() if v.requires_grad else v
-        output = varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=(-1, 0))
+        options = GROUPED if group > 1 else {}
+        output = varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=(-1, 0), **options)
         assert isinstance(output, Tensor)
         return output
+    if group > 1:
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
     return _strip_attention(q, k, v, bounds)
 
 

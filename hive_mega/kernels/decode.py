@@ -15,23 +15,25 @@ STREAMS = 8
 
 
 def attend_history(q: Tensor, store: Tensor, entries: Tensor, visible: Tensor) -> Tensor:
-    """q: (sequences, heads, head_dim). store: (2, heads, size, head_dim). The rest: (sequences, history)."""
+    """q: (sequences, heads, head_dim). store: (2, key heads, size, head_dim). Rest: (sequences, history)."""
     _, heads, size, head_dim = store.shape
-    table = store.view(-1, head_dim)
+    table, groups = store.view(-1, head_dim), q.unflatten(1, (heads, -1))
     key_rows = entries[:, None] + torch.arange(heads, device=q.device)[:, None] * size
     value_rows = key_rows + heads * size
     fused = torch.compiler.is_compiling()
 
     keys = F.embedding(key_rows, table)
-    scores = (keys * q[:, :, None].float()).sum(-1) if fused else (keys @ q[..., None])[..., 0].float()
-    weights = (scores * head_dim**-0.5).where(visible[:, None], -torch.inf).softmax(-1).to(q.dtype)
+    scores = (
+        (keys[:, :, None] * groups[:, :, :, None].float()).sum(-1) if fused else (groups @ keys.mT).float()
+    )
+    weights = (scores * head_dim**-0.5).where(visible[:, None, None], -torch.inf).softmax(-1).to(q.dtype)
     if q.is_cpu:  # A weighted sum of rows, read where they lie.
-        bags, shares = value_rows.flatten(0, 1), weights.flatten(0, 1)
+        bags, shares = value_rows[:, :, None].expand_as(weights).flatten(0, 2), weights.flatten(0, 2)
         return F.embedding_bag(bags, table, per_sample_weights=shares, mode="sum").view_as(q)
     values = F.embedding(value_rows, table)
     if fused:
-        return (values * weights[..., None].float()).sum(-2).to(q.dtype)
-    return (weights[:, :, None] @ values)[:, :, 0]
+        return (values[:, :, None] * weights[..., None].float()).sum(-2).flatten(1, 2).to(q.dtype)
+    return (weights @ values).flatten(1, 2)
 
 
 class StreamedProducts(Products):

@@ -16,7 +16,7 @@ class Context(Protocol):
         """The tokens' rotary factors, from `Backbone.rotation`."""
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """All four are (..., tokens, heads, head_dim)."""
+        """All four are (..., tokens, heads, head_dim). A group of neighbouring heads may share k and v."""
 
 
 Contexts = Iterable[Context]  # One for each block in turn. They differ only if there is a cache.
@@ -30,7 +30,8 @@ class DenseContext:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.transpose(-3, -2) for x in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(-3, -2)
+        grouped = q.shape[-3] != k.shape[-3]
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped).transpose(-3, -2)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,12 @@ from hive_mega.model.weights import WHOLE, Weights, check_weights, shapes_of, tr
 # The other children are named as their parts are.
 PART_OF_CHILD: dict[str, Part] = {"adapter_input": "drive", "adapter_state": "entry", "final_norm": "norm"}
 # Any training moves one of these.
-TELLING_WEIGHTS = ("final_norm.weight", "adapter_state.weight", "vision.projector.proj.weight")
+TELLING_WEIGHTS = (
+    "final_norm.weight",
+    "adapter_state.weight",
+    "adapter_state.proj.weight",
+    "vision.projector.proj.weight",
+)
 
 
 @dataclass(frozen=True)
@@ -67,9 +72,16 @@ class HiveModel(nn.Module):
         self.rule = find_rule(config.rule)(shape.width) if config.rule else None
         self.coda = Stack(backbone.block() for _ in range(shape.coda_blocks))
         self.final_norm = backbone.final_norm()
+        self.head = None if shape.tied else Vocabulary(shape.vocab_rows, shape.width)
+
+    @property
+    def scorer(self) -> Vocabulary:
+        return self.head or self.vocabulary
 
     def embed(self, input_ids: Tensor, visual_tokens: Placed | None, contexts: Contexts) -> Tensor:
         """Tokens to e."""
+        if (image := self.config.image_token) and image >= self.config.backbone.vocab_rows:
+            input_ids = input_ids.where(input_ids != image, 0)  # A text model has no row for it.
         x = self.vocabulary.embed(input_ids) * self.backbone.embedding_scale
         if visual_tokens:
             x.flatten(0, -2).index_copy_(0, *visual_tokens)
@@ -113,8 +125,15 @@ class HiveModel(nn.Module):
             return x
         return self.final_norm(x if rows is None else x.flatten(0, -2)[rows])
 
+    def felt(self, state: Tensor) -> Tensor:
+        """What must stop moving for the loop to have settled.
+
+        A looped parent's state is mostly what the parent computes anyway, so there only its feedback counts.
+        """
+        return self.adapter_state(state) if self.backbone.starts_unlooped else state
+
     def draw_state(self, tokens: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
-        """A random s_0 of shape (*tokens, width)."""
+        """An s_0 of shape (*tokens, width)."""
         shape, like = (*tokens, self.config.backbone.width), next(self.adapter_state.parameters())
         return truncated_normal(shape, self.backbone.state_std, like.device, generator).to(like.dtype)
 
@@ -153,7 +172,7 @@ class HiveModel(nn.Module):
         for iteration in range(depth):
             with torch.set_grad_enabled(torch.is_grad_enabled() and iteration >= depth - grad_window):
                 state = self.iterate(state, drive, cues[iteration : iteration + 1], contexts)
-        return HiveOutput(self.vocabulary.logits(self.read_out(state, contexts, scored_rows)), state)
+        return HiveOutput(self.scorer.logits(self.read_out(state, contexts, scored_rows)), state)
 
     def parts(self) -> dict[Part, nn.Module]:
         return {_part(name): child for name, child in self.named_children()}
@@ -168,12 +187,22 @@ class HiveModel(nn.Module):
 
     @classmethod
     def from_pretrained(
-        cls, source: str | Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+        cls,
+        source: str | Path,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+        *,
+        prelude_blocks: int | None = None,
+        core_blocks: int | None = None,
+        coda_blocks: int | None = None,
     ) -> Self:
-        """Open a run, a checkpoint, an export, or a Huginn folder or hub name."""
+        """Open a run, a checkpoint, an export, Huginn, or a parent, whose layers the last three divide."""
         from hive_mega.checkpoint.pretrained import open_for_inference  # It builds on this module.
 
         pretrained = open_for_inference(source)
+        blocks = {"prelude_blocks": prelude_blocks, "core_blocks": core_blocks, "coda_blocks": coda_blocks}
+        if chosen := {key: count for key, count in blocks.items() if count is not None}:
+            pretrained = pretrained.looped(chosen)
         return cls.from_weights(pretrained.config, pretrained.weights, dtype, device)
 
     @classmethod

@@ -4,7 +4,8 @@ A module may set `role`, and `decayed`, the names of its weights that decay. Bot
 it. It is a `Splittable` if tensor parallelism divides it, and its `Projection` layers may run in FP8.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from more_itertools import always_iterable
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from hive_mega.config import TrainConfig
 from hive_mega.config.anatomy import Part, Role
 from hive_mega.errors import UserError
+
+ABSENT = -1  # Fills up a unit that has fewer entries than others.
 
 
 class Split(NamedTuple):
@@ -27,10 +30,21 @@ class Split(NamedTuple):
     padded: bool = False  # Whether all ranks' shards must have one size.
 
 
+@dataclass(frozen=True)
+class Share:
+    """A rank's units of a module's first split."""
+
+    start: int
+    stop: int
+    ranks: int
+    pool: Callable[[Tensor], Tensor]  # Gives each rank the sum of all ranks' tensors, with its gradient.
+
+
 class Splittable(nn.Module):
     """It computes with any shards of its weights, and the results of all ranks add up to the whole."""
 
     in_split_order = False  # Whether it holds its weights in the order of `splits`, as in training.
+    share: Share | None = None  # None where it is whole.
 
     def splits(self) -> dict[str, Split]:
         """By the names of its weights."""

@@ -1,4 +1,4 @@
-"""The one matrix that embeds tokens and scores them."""
+"""A matrix that embeds tokens, or scores them, or both."""
 
 import torch
 import torch.nn.functional as F

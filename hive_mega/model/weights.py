@@ -1,9 +1,10 @@
 """Weights by name, read on demand and by rows, so that a rank touches only what it keeps."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import torch
@@ -77,3 +78,20 @@ def truncated_normal(
     mass = math.erf(3 / math.sqrt(2))
     values = torch.empty(shape, device=device, dtype=torch.float32)
     return values.uniform_(-mass, mass, generator=generator).erfinv_().mul_(std * math.sqrt(2))
+
+
+def concatenated(parts: Sequence[LazyTensor]) -> LazyTensor:
+    """Along the rows."""
+    starts = [0, *accumulate(part.shape[0] for part in parts)]
+
+    def read(rows: slice) -> Tensor:
+        first, last, _ = rows.indices(starts[-1])
+        return torch.cat(
+            [
+                part.read(slice(max(first, start) - start, min(last, end) - start))
+                for part, (start, end) in zip(parts, pairwise(starts), strict=True)
+                if first < end and start < last
+            ]
+        )
+
+    return LazyTensor((starts[-1], *parts[0].shape[1:]), read)

@@ -42,7 +42,8 @@ class ShardedModel:
         self.parameters = {name: self._allocate(name, dtype) for name in own}
         use_split_order(self.model)
         if topology.layout.tensor > 1:
-            split_model(self.model, topology.tensor_group)
+            splits = {name: each.split for name, each in self.traits.items() if each.split}
+            split_model(self.model, splits, topology.tensor_group)
         trained = {name: parameter for name, parameter in self.parameters.items() if name in self.trained}
         self.zero = Zero3(trained, self.traits, train, topology, dtype)
         self.weights = StepWeights(self.model, self.zero)

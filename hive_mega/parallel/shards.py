@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hive_mega.model.traits import Split
+from hive_mega.model.traits import ABSENT, Split
 from hive_mega.model.weights import LazyTensor
 from hive_mega.planning.placement import split_evenly
 
@@ -58,13 +58,21 @@ class Shard:
 
 def shard_of(shape: tuple[int, ...], split: Split | None, rank: int, ranks: int) -> Shard:
     """Unevenly where it must be. Even a lone rank takes the entries in the split's order."""
-    if split is None or (ranks == 1 and split.entries.flatten().diff().eq(1).all()):
+    if split is None:
         return Shard(shape)
+    own = own_units(split, rank, ranks)
+    entries = split.entries[:, own.start : own.stop]
+    index = entries[entries != ABSENT]
+    if ranks == 1 and index.diff().eq(1).all():
+        return Shard(shape)
+    return Shard(shape, split.dim, index, padding_rows=len(own) - len(index) if split.padded else 0)
+
+
+def own_units(split: Split, rank: int, ranks: int) -> range:
     units = split.entries.shape[1]
     if split.padded:
         size = math.ceil(units / ranks)
-        index = split.entries[:, rank * size : (rank + 1) * size].flatten()
-        return Shard(shape, split.dim, index, padding_rows=size - len(index))
+        return range(rank * size, (rank + 1) * size)
     group = split.multiple if units % split.multiple == 0 and units >= split.multiple * ranks else 1
     own = split_evenly(units // group, ranks)[rank]
-    return Shard(shape, split.dim, split.entries[:, own.start * group : own.stop * group].flatten())
+    return range(own.start * group, own.stop * group)

@@ -23,11 +23,11 @@ PARTS_OF_SEGMENT: dict[str, tuple[Part, ...]] = {
     "prelude": ("vocabulary", "prelude"),
     "drive": ("drive",),
     "core": ("entry", "core", "rule"),
-    "coda": ("norm", "coda", "vocabulary"),
+    "coda": ("norm", "coda", "head", "vocabulary"),
 }
 GATHER_ORDER = tuple(dict.fromkeys(part for parts in PARTS_OF_SEGMENT.values() for part in parts))
 REDUCTION_ORDER: tuple[Part, ...] = (
-    *("coda", "norm", "rule", "entry", "core"),
+    *("coda", "head", "norm", "rule", "entry", "core"),
     *("drive", "prelude", "vocabulary", "vision"),
 )
 # The coda's gradients are ready long before the others. They wait until only so many rounds are left: by

@@ -1,5 +1,7 @@
 """Tensor parallelism, applied to the plain model from outside with Megatron-Core's mappings."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -14,16 +16,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hive_mega.model.hive import HiveModel
-from hive_mega.model.traits import Splittable
+from hive_mega.model.traits import Share, Split, Splittable
+from hive_mega.model.vocabulary import Vocabulary
+from hive_mega.parallel.shards import own_units
 
 
 class Summed(nn.Module):
     """A module whose weights are shards: its inputs go to all ranks, and their outputs add up."""
 
-    def __init__(self, inner: nn.Module, group: dist.ProcessGroup) -> None:
+    def __init__(self, inner: nn.Module, group: dist.ProcessGroup, copies_gradients: bool) -> None:
         super().__init__()
         self.inner = inner
         self.group = group
+        self.copies_gradients = copies_gradients  # A backbone's products make their own anyway.
 
     def forward(self, *inputs: object, **named: object) -> Tensor:
         inputs, named = tree_map_only(Tensor, self._shared, (inputs, named))
@@ -31,7 +36,7 @@ class Summed(nn.Module):
 
     def _shared(self, x: Tensor) -> Tensor:
         x = copy_to_tensor_model_parallel_region(x, self.group)
-        return _OwnGradient.apply(x) if x.requires_grad else x
+        return _OwnGradient.apply(x) if self.copies_gradients and x.requires_grad else x
 
 
 class _OwnGradient(torch.autograd.Function):
@@ -68,10 +73,19 @@ class SplitVocabulary(VocabParallelEmbedding):
         return vocab_parallel_cross_entropy(logits, targets), bests[0] == bests[1]
 
 
-def split_model(model: HiveModel, group: dist.ProcessGroup) -> None:
-    """The model's parameters must already have their shards' shapes."""
-    vocabulary = SplitVocabulary(model.vocabulary.weight, model.config.backbone.vocab_rows, group)
-    model.set_submodule("vocabulary", vocabulary)
+def split_model(model: HiveModel, splits: Mapping[str, Split], group: dist.ProcessGroup) -> None:
+    """`splits` are the whole weights', by name. The parameters must already have their shards' shapes."""
+
+    def pool(x: Tensor) -> Tensor:
+        total = reduce_from_tensor_model_parallel_region(x.contiguous(), group)
+        return copy_to_tensor_model_parallel_region(total, group)
+
+    in_rule = set(model.rule.modules() if model.rule else ())
     for name, module in list(model.named_modules()):
-        if isinstance(module, Splittable):
-            model.set_submodule(name, Summed(module, group))
+        if isinstance(module, Vocabulary):
+            model.set_submodule(name, SplitVocabulary(module.weight, model.config.backbone.vocab_rows, group))
+        elif isinstance(module, Splittable):
+            first = next(split for path, split in splits.items() if path.startswith(f"{name}."))
+            units = own_units(first, group.rank(), group.size())
+            module.share = Share(units.start, units.stop, group.size(), pool)
+            model.set_submodule(name, Summed(module, group, copies_gradients=module in in_rule))

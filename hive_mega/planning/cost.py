@@ -50,8 +50,11 @@ class CostModel:
         attention = 2 * self.backbone_cost.query_width * squared_lengths * self.slowness.attention
         return 2 * tokens * self.backbone_cost.block_elements + attention
 
-    def adapter_half(self, tokens: Count) -> Count:
-        return 2 * tokens * self.backbone_cost.adapter_elements
+    def entry(self, tokens: Count) -> Count:
+        return 2 * tokens * self.backbone_cost.entry_elements
+
+    def drive(self, tokens: Count) -> Count:
+        return 2 * tokens * self.backbone_cost.drive_elements
 
     def head(self, supervised: Count) -> Count:
         return 2 * supervised * self.backbone.width * self.backbone.vocab_rows * self.slowness.head
@@ -76,7 +79,7 @@ class CostModel:
         backbone, taps = self.backbone, len(self.vision.taps)
         backward = self.backward * ((tiles > 0) | self.trains_backbone)
         block = self.block(tokens, tokens**2)
-        iteration = backbone.core_blocks * block + 2 * self.adapter_half(tokens)
+        iteration = backbone.core_blocks * block + self.entry(tokens) + self.drive(tokens)
         loop = iteration * (depths + backward * np.minimum(depths, self.grad_window))
         around_loop = (backbone.prelude_blocks + backbone.coda_blocks) * block + self.head(supervised)
         cues = np.minimum(depths, taps)

@@ -76,6 +76,8 @@ def check_fp8_shapes(backbone: BackboneConfig, tensor: int) -> None:
     widths = {"model.backbone.width": backbone.width, "model.backbone.mlp_width": backbone.mlp_width}
     for heads in split_evenly(backbone.heads, tensor):
         widths[f"the width of a rank's {len(heads)} heads"] = len(heads) * backbone.head_dim
+    if backbone.kv_heads != backbone.heads:
+        widths["the width of a key head with its values"] = 2 * backbone.head_dim
     for name, width in widths.items():
         if width % FP8_ALIGNMENT:
             raise UserError(

@@ -99,8 +99,9 @@ class StageWeights:
         backbone, placement = self.config.model.backbone, self.placement
         spans = [*placement.core, *placement.coda, (placement.prelude, range(backbone.prelude_blocks))]
         blocks = sum(len(blocks) for stage, blocks in spans if stage == self.stage)
-        adapter = 2 * self.backbone_cost.adapter_elements * (self.stage in placement.stages_of("entry"))
-        return blocks * self.backbone_cost.block_elements / self.layout.tensor + adapter
+        cost = self.backbone_cost
+        adapter = (cost.entry_elements + cost.drive_elements) * (self.stage in placement.stages_of("entry"))
+        return blocks * cost.block_elements / self.layout.tensor + adapter
 
     @cached_property
     def elements(self) -> float:
@@ -125,8 +126,9 @@ class StageWeights:
 
     @property
     def _vocabulary(self) -> float:
-        backbone, embeds = self.config.model.backbone, self.stage in self.placement.stages_of("vocabulary")
-        return embeds * backbone.vocab_rows * backbone.width / self.layout.tensor
+        backbone, holders = self.config.model.backbone, self.placement.stages_of
+        held = (self.stage in holders("vocabulary")) + (not backbone.tied and self.stage in holders("head"))
+        return held * backbone.vocab_rows * backbone.width / self.layout.tensor
 
     @cached_property
     def _by_role(self) -> dict[Role, float]:

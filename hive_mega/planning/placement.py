@@ -29,13 +29,15 @@ class Placement:
     core: tuple[StageBlocks, ...]  # The ring. Its first stage has the adapter, and its last any rule.
     # The final norm runs before the first and after the last, which has the head.
     coda: tuple[StageBlocks, ...]
+    tied: bool  # Whether that head is the embedding.
 
     def stages_of(self, part: Part, block: int | None = None) -> set[int]:
         if part in ("core", "coda"):
             return {span.stage for span in getattr(self, part) if block in span.blocks}
         return {
             "vision": {self.vision},
-            "vocabulary": {self.prelude, self.coda[-1].stage},
+            "vocabulary": {self.prelude, self.coda[-1].stage if self.tied else self.prelude},
+            "head": {self.coda[-1].stage},
             "prelude": {self.prelude},
             "drive": {self.core[0].stage},
             "entry": {self.core[0].stage},
@@ -47,7 +49,7 @@ class Placement:
 def literal_placement(backbone: BackboneConfig) -> Placement:
     """Vision and prelude | core | coda. The core's stage does nine tenths of the work."""
     core, coda = StageBlocks(1, range(backbone.core_blocks)), StageBlocks(2, range(backbone.coda_blocks))
-    return Placement(3, vision=0, prelude=0, core=(core,), coda=(coda,))
+    return Placement(3, vision=0, prelude=0, core=(core,), coda=(coda,), tied=backbone.tied)
 
 
 def ring_placement(cost: CostModel, stages: int, mean_depth: float, tokens: int, tiles: int) -> Placement:
@@ -64,7 +66,7 @@ def ring_placement(cost: CostModel, stages: int, mean_depth: float, tokens: int,
     def rating(placement: Placement) -> tuple[float, list[float]]:
         before = (placement.vision, vision), (placement.prelude, both_ways * backbone.prelude_blocks * block)
         loop = (
-            (0, passes * cost.adapter_half(tokens)),
+            (0, passes * cost.entry(tokens)),
             *((stage, passes * len(blocks) * block) for stage, blocks in core),
         )
         head = (placement.coda[-1].stage, both_ways * cost.head(tokens // 3))
@@ -72,9 +74,11 @@ def ring_placement(cost: CostModel, stages: int, mean_depth: float, tokens: int,
         # Micro-batches reach the same part at about the same time, so each part must be even in itself.
         return max(loads(*before)) + max(loads(*after)), sorted(loads(*before, *loop, *after), reverse=True)
 
-    halves = [blocks for blocks in split_evenly(backbone.coda_blocks, min(stages, 2)) if blocks]
+    halves = split_evenly(backbone.coda_blocks, max(1, min(stages, 2, backbone.coda_blocks)))
     options = (
-        Placement(stages, vision_stage, prelude_stage, core, tuple(map(StageBlocks, coda_stages, halves)))
-        for vision_stage, prelude_stage, *coda_stages in product(range(stages), repeat=2 + len(halves))
+        Placement(
+            stages, vision_at, prelude_at, core, tuple(map(StageBlocks, coda_at, halves)), backbone.tied
+        )
+        for vision_at, prelude_at, *coda_at in product(range(stages), repeat=2 + len(halves))
     )
     return min(options, key=rating)

@@ -96,7 +96,7 @@ class SegmentBuilder:
         return Segment("prelude", self.index, self.placement.prelude, visual_tokens, (embedded,), cost)
 
     def _drive(self, inputs: tuple[Value, ...]) -> Segment:
-        flop = self.costs.adapter_half(sum(value.rows for value in inputs))
+        flop = self.costs.drive(sum(value.rows for value in inputs))
         cost = Cost(self.trains * self.costs.backward, whole_flop=flop)
         outputs = tuple(replace(value) for value in inputs)
         return Segment("drive", self.index, self.placement.core[0].stage, inputs, outputs, cost)
@@ -116,7 +116,7 @@ class SegmentBuilder:
                 outputs: tuple[Value, ...] = passed
                 if span is core[0]:
                     kept = cost.kept + gradient * tokens * self.activations.per_round_token
-                    cost = cost._replace(whole_flop=self.costs.adapter_half(tokens), kept=kept)
+                    cost = cost._replace(whole_flop=self.costs.entry(tokens), kept=kept)
                     inputs, outputs = inputs + drives, outputs + for_rule
                 elif span is core[-1]:
                     inputs += for_rule

@@ -8,7 +8,7 @@ from hive_mega.config import Recompute
 from hive_mega.kernels.compiling import compile_in_place
 from hive_mega.kernels.fp8 import Fp8Products
 from hive_mega.kernels.linear import Products
-from hive_mega.kernels.resident import make_resident
+from hive_mega.kernels.resident import make_resident, resident_layers
 from hive_mega.model.hive import HiveModel
 
 
@@ -38,7 +38,7 @@ def accelerate(model: HiveModel, products: Products, recompute: Recompute, compi
                 compile_in_place(stack.get_submodule(name))
     # In other precisions the adapter's halves are bare products, with nothing to fuse.
     if compiled and isinstance(products, Fp8Products):
-        compile_in_place(model.adapter_state)
-        compile_in_place(model.adapter_input)
+        for half in filter(resident_layers, (model.adapter_state, model.adapter_input)):
+            compile_in_place(half)
     if compiled and model.rule:
         compile_in_place(model.rule)

@@ -122,7 +122,7 @@ class PackedPass:
             first += len(rows)
 
     def _loss(self, hidden: Tensor) -> Tensor:
-        tensors, vocabulary = self.tensors, self.model.vocabulary
+        tensors, vocabulary = self.tensors, self.model.scorer
         rows = max(1, LOGITS_PER_CHUNK // len(vocabulary.weight))
         # Long answers are scored in chunks whose logits are not kept, but made again on the way back.
         score = (

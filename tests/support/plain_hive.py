@@ -24,10 +24,10 @@ class PlainHive:
         )
 
     def summed_loss(self, sample, depth, state, grad_window=8):
-        w, backbone = self.weights, self.config.backbone
+        backbone = self.config.backbone
         ids = torch.from_numpy(sample.input_ids).long()
         is_image = (ids == self.config.image_token)[:, None]
-        x = w["vocabulary.weight"][ids] * math.sqrt(backbone.width)
+        x = self.embed(ids)
         cues = []
         if len(sample.tiles):
             layers = self.encode(torch.from_numpy(sample.tiles))
@@ -38,18 +38,27 @@ class PlainHive:
                 cues.append(torch.zeros_like(x).masked_scatter(is_image, cue))
 
         e = self.blocks("prelude", backbone.prelude_blocks, x)
-        adapter = torch.cat([w["adapter_state.weight"], w["adapter_input.weight"]], dim=1)
         for i in range(depth):
             cued = e + cues[i] if i < len(cues) else e
-            proposal = self.blocks("core", backbone.core_blocks, torch.cat([state, cued], dim=1) @ adapter.T)
+            proposal = self.blocks("core", backbone.core_blocks, self.adapt(state, cued))
             state = self.next_state(state, proposal)
             if i < depth - grad_window:
                 state = state.detach()
-        hidden = self.norm(
-            "final_norm", self.blocks("coda", backbone.coda_blocks, self.norm("final_norm", state))
-        )
         labels = ids.where(torch.from_numpy(sample.supervised), -100)
-        return F.cross_entropy((hidden @ w["vocabulary.weight"].T)[:-1], labels[1:], reduction="sum")
+        return F.cross_entropy(self.logits(state)[:-1], labels[1:], reduction="sum")
+
+    def embed(self, ids):
+        return self.weights["vocabulary.weight"][ids] * math.sqrt(self.config.backbone.width)
+
+    def adapt(self, state, cued):
+        adapter = torch.cat(
+            [self.weights["adapter_state.weight"], self.weights["adapter_input.weight"]], dim=1
+        )
+        return torch.cat([state, cued], dim=1) @ adapter.T
+
+    def logits(self, state):
+        hidden = self.blocks("coda", self.config.backbone.coda_blocks, self.norm("final_norm", state))
+        return self.norm("final_norm", hidden) @ self.weights["vocabulary.weight"].T
 
     def next_state(self, state, proposal):
         return proposal

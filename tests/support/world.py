@@ -1,7 +1,7 @@
 """A small data set and a model whose every weight matters, with ways to train them and read the result."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -77,8 +77,8 @@ def random_weights(config, seed=0):
     generator, weights = torch.Generator().manual_seed(seed), {}
     for name, parameter in HiveModel.on_meta(config).named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 1:
-            weights[name] = 0.1 * noise + name.endswith("weight")
+        if parameter.ndim == 1 or name.endswith("qk_norm"):
+            weights[name] = 0.1 * noise + name.endswith(("weight", "qk_norm"))
         else:
             weights[name] = noise * 0.6 / parameter[0].numel() ** 0.5
     return weights
@@ -87,10 +87,12 @@ def random_weights(config, seed=0):
 @dataclass(frozen=True)
 class World:
     folder: Path
+    shape: dict = field(default_factory=dict)  # In place of those settings.
 
     @classmethod
-    def create(cls, folder):
-        world, config = cls(folder), load_config("tiny", 3, None, as_overrides(SETTINGS))
+    def create(cls, folder, shape=None):
+        world = cls(folder, shape or {})
+        config = load_config("tiny", 3, None, as_overrides(SETTINGS | world.shape))
         data = config.data
         preprocess([write_conversations(folder)], world.data, Encoding.of(config), workers=1)
         weights = random_weights(world.model)
@@ -126,7 +128,7 @@ class World:
 
     def overrides(self, settings=None):
         paths = {"data.train": self.data, "data.valid": self.data, "model.init": self.init}
-        return as_overrides(SETTINGS | paths | (settings or {}))
+        return as_overrides(SETTINGS | self.shape | paths | (settings or {}))
 
     def config(self, stage=3, settings=None):
         return load_config("tiny", stage, None, self.overrides(settings))

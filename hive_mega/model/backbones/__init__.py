@@ -3,9 +3,10 @@
 from hive_mega.config import BackboneConfig
 from hive_mega.model.backbones.base import Backbone
 from hive_mega.model.backbones.huginn import Huginn
+from hive_mega.model.backbones.llama import Llama
 
-FAMILIES: dict[str, type[Backbone]] = {family.model_type: family for family in [Huginn]}
+FAMILIES: dict[str, type[Backbone]] = {"huginn": Huginn, "llama": Llama}
 
 
 def backbone_of(config: BackboneConfig) -> Backbone:
-    return Huginn(config)
+    return FAMILIES[config.family](config)

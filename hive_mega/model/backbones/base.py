@@ -1,16 +1,16 @@
 """What a family of language models must give for HIVE to loop it."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from hive_mega.config import BackboneConfig, ModelConfig
+from hive_mega.config import BackboneConfig
 from hive_mega.config.anatomy import BackboneCost
-from hive_mega.model.weights import Weights
+from hive_mega.model.backbones.rotary import rotation_at
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Backbone(ABC):
     """It makes the modules, and `HiveModel` holds them. So stored weights have one naming in all families."""
 
     config: BackboneConfig
-    model_type: ClassVar[str]  # In the config.json of the family's own folders.
     norms_state: ClassVar[bool]  # Whether the final norm runs before the coda too.
+    starts_unlooped: ClassVar[bool]  # Whether a fresh adapter ignores the state.
 
     @abstractmethod
     def block(self) -> nn.Module:
@@ -29,12 +29,12 @@ class Backbone(ABC):
     def adapter(self) -> tuple[nn.Module, nn.Module]:
         """Its halves for the state and for the input, which add up. The second must be linear."""
 
-    @abstractmethod
-    def final_norm(self) -> nn.Module: ...
+    def final_norm(self) -> nn.Module:
+        return nn.RMSNorm(self.config.width, self.config.norm_eps)
 
-    @abstractmethod
     def rotation(self, positions: Tensor) -> Tensor:
         """What its blocks find in `Context.rotation`, with the positions' dimensions first."""
+        return rotation_at(positions, self.config)
 
     @property
     @abstractmethod
@@ -55,15 +55,6 @@ class Backbone(ABC):
     ) -> Tensor:
         """For a fresh model."""
 
-    @classmethod
-    @abstractmethod
-    def read_settings(cls, settings: Mapping[str, Any]) -> ModelConfig:
-        """From the config.json of one of the family's own folders."""
-
-    @abstractmethod
-    def read_weights(self, stored: Weights) -> Weights:
-        """From the names in such a folder to ours."""
-
-    @abstractmethod
-    def stored(self, weights: Weights, depth: int) -> tuple[dict[str, Any], Weights, Weights]:
-        """The way back: settings, weights, and any fp32 tables that its code keeps beside them."""
+    @property
+    def _weight_std(self) -> float:
+        return math.sqrt(2 / (5 * self.config.width))

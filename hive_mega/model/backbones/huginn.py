@@ -1,18 +1,18 @@
 """Huginn: blocks with four norms, a linear adapter over concat(s, e), and its checkpoints' names."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hive_mega.config import FP8_ALIGNMENT, PAPER_DEPTH, BackboneConfig, ModelConfig
+from hive_mega.config import PAPER_DEPTH, BackboneConfig, ModelConfig
 from hive_mega.config.anatomy import BackboneCost
 from hive_mega.errors import UserError
 from hive_mega.kernels.linear import Projection
 from hive_mega.model.backbones.base import Backbone
+from hive_mega.model.backbones.layers import GatedMLP
+from hive_mega.model.backbones.rotary import rotate
 from hive_mega.model.contexts import Context
 from hive_mega.model.traits import Split, Splittable
 from hive_mega.model.weights import LazyTensor, Weights, renamed, truncated_normal
@@ -39,16 +39,6 @@ PREFIXES = {
     "final_norm.": "transformer.ln_f.",
 }
 ADAPTER, ADAPTER_HALVES = "transformer.adapter.weight", ("adapter_state.weight", "adapter_input.weight")
-
-
-def rotate(x: Tensor, rotation: Tensor, apart: bool) -> Tensor:
-    """Rotate each pair of channels, in fp32. A pair is two neighbours or, `apart`, one from each half.
-
-    The pairs come out apart, which is faster, and which a query's product with a key cannot tell.
-    """
-    first, second = x.float().chunk(2, dim=-1) if apart else x.float().unflatten(-1, (-1, 2)).unbind(-1)
-    cos, sin = rotation.split(1, dim=-2)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
 def pairs_apart(channels: Tensor) -> Tensor:
@@ -81,21 +71,6 @@ class Attention(Splittable):
         }
 
 
-class GatedMLP(Splittable):
-    def __init__(self, config: BackboneConfig) -> None:
-        super().__init__()
-        self.fc = Projection(config.width, 2 * config.mlp_width)
-        self.proj = Projection(config.mlp_width, config.width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.fc(x).chunk(2, dim=-1)
-        return self.proj(F.silu(gate) * up)
-
-    def splits(self) -> dict[str, Split]:
-        rows = torch.arange(len(self.fc.weight)).view(2, -1, 1)
-        return {"fc.weight": Split(0, rows, FP8_ALIGNMENT), "proj.weight": Split(1, rows[:1], FP8_ALIGNMENT)}
-
-
 class Block(nn.Module):
     def __init__(self, config: BackboneConfig) -> None:
         super().__init__()
@@ -111,8 +86,9 @@ class Block(nn.Module):
 
 
 class Huginn(Backbone):
-    model_type = "huginn_raven"
+    model_type = "huginn_raven"  # In the config.json of its own folders.
     norms_state = True
+    starts_unlooped = False
 
     def block(self) -> nn.Module:
         return Block(self.config)
@@ -120,15 +96,6 @@ class Huginn(Backbone):
     def adapter(self) -> tuple[nn.Module, nn.Module]:
         width = self.config.width
         return Projection(width, width), Projection(width, width)
-
-    def final_norm(self) -> nn.Module:
-        return nn.RMSNorm(self.config.width, self.config.norm_eps)
-
-    def rotation(self, positions: Tensor) -> Tensor:
-        """(..., tokens) -> (..., tokens, 2, head_dim / 2): the cosine and sine of each pair's angle."""
-        pairs = torch.arange(0, self.config.head_dim, 2, device=positions.device, dtype=torch.float32)
-        angles = positions[..., None] * (1 / self.config.rope_base ** (pairs / self.config.head_dim))
-        return torch.stack([angles.cos(), angles.sin()], dim=-2)
 
     @property
     def embedding_scale(self) -> float:
@@ -141,7 +108,8 @@ class Huginn(Backbone):
     @property
     def cost(self) -> BackboneCost:
         width = self.config.width
-        return BackboneCost(width * (4 * width + 3 * self.config.mlp_width), width**2, width, width, norms=4)
+        block = width * (4 * width + 3 * self.config.mlp_width)
+        return BackboneCost(block, width**2, width**2, width, width, norms=4)
 
     def draw_weight(
         self, name: str, shape: tuple[int, ...], mean_depth: float, generator: torch.Generator
@@ -154,6 +122,7 @@ class Huginn(Backbone):
 
     @classmethod
     def read_settings(cls, settings: Mapping[str, Any]) -> ModelConfig:
+        """From the config.json of one of its own folders."""
         for key, supported in VARIANT.items():
             if settings.get(key, supported) != supported:
                 raise UserError(f"this Huginn has {key}={settings[key]}; only {supported} is supported")
@@ -161,19 +130,21 @@ class Huginn(Backbone):
         return ModelConfig(backbone=config, vision=None, depth=settings.get("mean_recurrence", PAPER_DEPTH))
 
     def read_weights(self, stored: Weights) -> Weights:
+        """From the names in such a folder to ours."""
         weights = renamed(stored, {theirs: ours for ours, theirs in PREFIXES.items()})
         if ADAPTER in stored:
             weights |= {name: _half(stored[ADAPTER], index) for index, name in enumerate(ADAPTER_HALVES)}
         return weights
 
     def stored(self, weights: Weights, depth: int) -> tuple[dict[str, Any], Weights, Weights]:
+        """The way back: settings, weights, and the fp32 table that its code keeps beside them."""
         config = self.config
         settings = {
             "model_type": self.model_type,
             "architectures": ["RavenForCausalLM"],
             **{theirs: getattr(config, ours) for ours, theirs in SETTINGS.items()},
             "vocab_size": config.vocab_size,
-            "n_layers": config.prelude_blocks + config.core_blocks + config.coda_blocks,
+            "n_layers": config.blocks,
             **VARIANT,
             "mean_recurrence": depth,
         }
@@ -183,10 +154,6 @@ class Huginn(Backbone):
         )
         rotary = LazyTensor.of(self.rotation(torch.arange(config.context)).mT[None, :, None])
         return settings, renamed(weights, PREFIXES) | {ADAPTER: adapter}, {"freqs_cis": rotary}
-
-    @property
-    def _weight_std(self) -> float:
-        return math.sqrt(2 / (5 * self.config.width))
 
 
 def _half(matrix: LazyTensor, index: int) -> LazyTensor:
