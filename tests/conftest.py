@@ -29,3 +29,12 @@ def world(tmp_path_factory):
     from tests.support.world import World
 
     return World.create(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The same with the other family of backbones."""
+    from tests.support.plain_llama import SHAPE
+    from tests.support.world import World
+
+    return World.create(tmp_path_factory.mktemp("llama"), SHAPE)

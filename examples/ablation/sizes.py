@@ -1,6 +1,7 @@
 """What is compared, and at which sizes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from chains import Chains
 
@@ -39,7 +40,7 @@ SIZES = {
         chain_settings=("model.vision.tile_size=48", "model.vision.mean=[0.5,0.5,0.5]"),
     ),
     "gpu": Size(
-        recipe="small",
+        recipe=str(Path(__file__).parents[1] / "from_scratch.yaml"),
         batch=64,
         steps=(200, 2000, 4000),
         test_depths=(1, 2, 4, 9, 16, 32),

@@ -6,7 +6,7 @@ from typing import Literal, Self
 import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from hive_mega.config.anatomy import Role
+from hive_mega.config.anatomy import Part, Role
 from hive_mega.config.base import Settings
 from hive_mega.config.data import DataConfig
 from hive_mega.config.depth import Depth, DepthConfig
@@ -43,6 +43,7 @@ class TrainConfig(Settings):
     )
     lr: PositiveFloat = Field(1e-5, description="Peak learning rate.")
     vision_lr_factor: PositiveFloat = Field(1.0, description="Scales it for encoder, projector and mergers.")
+    adapter_lr_factor: PositiveFloat = Field(1.0, description="Scales it for the adapter.")
     warmup: float = Field(0.03, ge=0, lt=1, description="Share of the steps that warm up; then cosine decay.")
     betas: tuple[NonNegativeFloat, NonNegativeFloat] = Field((0.9, 0.95), description="AdamW's betas.")
     weight_decay: NonNegativeFloat = Field(1e-3, description="Decay of matrices; norms and biases have none.")
@@ -65,6 +66,12 @@ class TrainConfig(Settings):
 
     def steps_on(self, samples: int) -> int:
         return self.steps or math.ceil(samples / self.global_batch)
+
+    def lr_factor(self, part: Part) -> float:
+        factors = {"vision": self.vision_lr_factor} | dict.fromkeys(
+            ("entry", "drive"), self.adapter_lr_factor
+        )
+        return factors.get(part, 1.0)
 
     def trains(self, role: Role) -> bool:
         return {"encoder": self.trains_encoder, "connector": True, "backbone": self.trains_backbone}[role]

@@ -29,7 +29,7 @@ IDENTITY = (
 )
 # These change the weights that the remaining steps lead to.
 TUNING = (
-    *("train.lr", "train.vision_lr_factor", "train.warmup", "train.betas"),
+    *("train.lr", "train.vision_lr_factor", "train.adapter_lr_factor", "train.warmup", "train.betas"),
     *("train.weight_decay", "train.clip", "precision"),
 )
 BRANCH_ADVICE = "to go back to one of its checkpoints, add run.branch_from=CHECKPOINT"

@@ -42,6 +42,7 @@ def idle_settings(
         ("valid.every", "valid.depths", "valid.samples"): not valid and "there is no data.valid",
         ("checkpoint.keep",): not config.checkpoint.saves and "checkpoint.every is 0",
         ("data.cache_dir", "data.cache_gib", "data.retry_seconds"): is_local and "the data is local",
+        ("train.adapter_lr_factor",): not config.train.trains_backbone and "the adapter is frozen",
         ("train.profile",): 0 < (config.train.profile or 0) <= done and "that step has been taken",
         ("data.tokenizer",): "training takes the data's own",
         ("data.max_tiles",): data.max_tiles != encoding.max_tiles

@@ -62,6 +62,8 @@ class Job:
     def notes(self, done: int) -> list[str]:
         """What the user gave to no effect, in a job that goes on after that step."""
         notes = list(idle_settings(self.request, self.config, self.corpus, self.valid, done))
+        if self.init and self.init.is_parent and not self.config.train.trains_backbone:
+            notes.append("train.parts=connectors leaves the adapter at zero, so the loop stays unused")
         if self.past and not self.past.record.stage:
             notes.append("no effect, since the run's record names neither: --recipe, --stage")
         if self.past and (source := self.past.outgrown_init(self.request)):

@@ -163,7 +163,7 @@ def parameter_groups(
     filling: dict[tuple[float, float], list[str]] = {}
     for name in parameters:
         decay = config.weight_decay * traits[name].decays
-        factor = config.vision_lr_factor if traits[name].part == "vision" else 1.0
+        factor = config.lr_factor(traits[name].part)
         members = filling.get((decay, factor))
         if members is None or sum(parameters[each].numel() for each in members) >= GROUP_ELEMENTS * replicas:
             members = filling[decay, factor] = []

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from benchmarks.timing import compiled_graphs
+from benchmarks.workload import drawn_workload
 from examples.smoke_test import faults_in
 from null_gpu import journal
 from null_gpu.environment import one_rank_of
@@ -77,6 +78,26 @@ def test_the_papers_model_fits_as_planned(on_null_gpu, paper, gpus, settings):
 )
 def test_real_ranks_agree_on_their_collectives(on_null_gpu, world, tmp_path, ranks, stage, settings):
     check_layout(on_null_gpu, world, tmp_path, ranks, settings, stage)
+
+
+@pytest.mark.parametrize(
+    "settings", ["precision=fp8 parallel.tensor=2", "precision=bf16 train.recompute=selective"]
+)
+def test_a_looped_8b_llama_fits_as_planned(on_null_gpu, tmp_path, settings):
+    check_at_paper_size(on_null_gpu, drawn_workload("llama8b", 3, tmp_path, 512, *settings.split()), 64)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stage", "settings"),
+    [
+        (2, 3, {"precision": "fp8", "compile": True, "parallel.tensor": 2}),
+        (4, 3, {"precision": "bf16", "parallel.tensor": 2, "parallel.pipeline": 2}),
+        (4, 1, {"precision": "fp8_te", "parallel.pipeline": 2}),
+    ],
+    ids=str,
+)
+def test_a_llamas_ranks_agree_on_their_collectives(on_null_gpu, llama, tmp_path, ranks, stage, settings):
+    check_layout(on_null_gpu, llama, tmp_path, ranks, settings, stage)
 
 
 def knowing_the_gate(function, *arguments):
@@ -157,6 +178,12 @@ def generate_twice(folder, precision, compiled):
 def test_generation(on_null_gpu, world, precision, compiled):
     [(products, new_graphs)] = on_null_gpu(generate_twice, world.init, precision, compiled)
     assert products > 6 * 4 * 4 and new_graphs == 0
+
+
+@pytest.mark.parametrize(("precision", "compiled"), [("bf16", True), ("fp8", False)])
+def test_generation_with_grouped_heads(on_null_gpu, llama, precision, compiled):
+    [(products, new_graphs)] = on_null_gpu(generate_twice, llama.init, precision, compiled)
+    assert products > 6 * 2 * 4 and new_graphs == 0
 
 
 @pytest.mark.parametrize("layout", ["parallel.pipeline=1", "parallel.pipeline=2"])

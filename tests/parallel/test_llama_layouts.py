@@ -10,11 +10,6 @@ from tests.support.world import World
 
 
 @pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return World.create(tmp_path_factory.mktemp("llama"), SHAPE)
-
-
-@pytest.fixture(scope="module")
 def expected(llama):
     return train_plainly(llama, llama.config(3, SEED), PlainLlama)
 

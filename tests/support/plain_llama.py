@@ -17,6 +17,7 @@ SHAPE = {
     "model.backbone.biases": "[qkv,attention,mlp]",
     "model.backbone.qk_norm": True,
     "model.backbone.tied": False,
+    "train.adapter_lr_factor": 3,
 }
 
 

@@ -32,11 +32,12 @@ def train_plainly(world, config, kind=PlainHive):
     exempt = [
         name for name in trained if any(word in name for word in ("norm", "bias", "cls_token", "pos_embed"))
     ]
+    factors = {"vision": train.vision_lr_factor, "adapter": train.adapter_lr_factor}
     groups = [
         {
             "params": [weight],
             "weight_decay": 0 if name in exempt else train.weight_decay,
-            "lr": train.lr * (train.vision_lr_factor if "vision" in name else 1),
+            "lr": train.lr * next((factor for word, factor in factors.items() if word in name), 1),
         }
         for name, weight in trained.items()
     ]

@@ -98,7 +98,7 @@ def random_model(size: str, precision: Precision, compiled: bool) -> HiveModel:
 
 def bytes_to_read(model: HiveModel, depth: int, history: int) -> int:
     """The weights that one token passes, as often as it passes them, and the cache behind it."""
-    once = (model.prelude, model.adapter_input, model.coda, model.vocabulary)
+    once = (model.prelude, model.adapter_input, model.coda, model.scorer)
     passed = (*once, *[model.adapter_state, model.core] * depth)
     weights = sum(parameter.nbytes for part in passed for parameter in part.parameters())
     return weights + history * bytes_per_token(model.config.backbone, depth, model.vocabulary.weight.dtype)

@@ -16,6 +16,7 @@ from hive_mega.data.encoding.sample import Encoding
 from hive_mega.data.encoding.tiling import choose_grid
 from hive_mega.data.preprocess.passes import preprocess
 from hive_mega.errors import UserError
+from hive_mega.model.retrofit import choose_blocks
 from hive_mega.planning.order import Lengths
 
 PHOTO_SIZES = ((640, 480), (480, 640), (640, 427), (640, 360), (427, 640), (512, 512))
@@ -25,6 +26,20 @@ MEDIAN_TEXT_SHARE = 1 / 5  # Of data.max_tokens. With its tiles, a paper-size sa
 
 SIZES: dict[str, dict[str, Any]] = {
     "paper": {"train.global_batch": 16},
+    # Llama 3.1 8B with the loop that a parent gets by default, at `small`'s depths, under the paper's encoder.
+    "llama8b": {
+        "model.backbone.family": "llama",
+        "model.backbone.width": 4096,
+        "model.backbone.heads": 32,
+        "model.backbone.key_heads": 8,
+        "model.backbone.mlp_width": 14336,
+        **{f"model.backbone.{key}": count for key, count in choose_blocks(32, {}).items()},
+        "model.backbone.tied": False,
+        "model.backbone.vocab_size": 128256,
+        "depth.mean": 3,
+        "depth.draw": "per_sample",
+        "train.global_batch": 16,
+    },
     # Widths, vocabulary and lengths shrink together, so each part keeps its share of the arithmetic.
     "sixth": {
         "model.backbone.width": 880,
