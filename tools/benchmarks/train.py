@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.baseline import BASELINES, FP8_BASELINES, Baseline, speedups
 from benchmarks.ranks import Ranks
-from benchmarks.turns import baseline_turn, level_cpu_kernels, our_turn
+from benchmarks.turns import baseline_turn, level_cpu_kernels, our_turn, vacate_gpu
 from benchmarks.workload import Workload, add_workload_arguments, create_workload
 from hive_mega.errors import UserError
 
@@ -34,7 +34,7 @@ class Contender:
         if self.level_kernels:
             self.ranks.call(level_cpu_kernels)
         result = self.ranks.call(function, *arguments)
-        if torch.cuda.is_available():  # A GPU holds one contender at a time.
+        if torch.cuda.is_available() and not self.ranks.call(vacate_gpu):  # It holds one contender at a time.
             self.ranks.close()
         return result
 
@@ -55,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rows", type=int, nargs="+", default=[1, 2, 4] if gpus else [2, 4], help="the baselines' sizes")
     every = [*BASELINES, *FP8_BASELINES]
     add("--baselines", nargs="*", choices=every, default=every if gpus else list(BASELINES))
+    add("--bf16-too", action="store_true", help="beside FP8, let our bf16 take turns as well")
     add("--level-kernels", action="store_true", help="on a CPU, give both sides the same kernels")
 
 
@@ -74,23 +75,37 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             config.train.global_batch % (arguments.ranks * rows) for rows in arguments.rows
         ):
             raise UserError("the baselines need train.global_batch to be a multiple of --ranks times --rows")
-        ours, *others = (
+        if arguments.bf16_too and not config.uses_fp8:
+            raise UserError("--bf16-too is for a run in FP8; add precision=fp8")
+        ours, in_bf16, *others = (
             Contender(running.enter_context(closing(Ranks(arguments.ranks))), arguments.level_kernels)
-            for _ in range(1 + len(arguments.baselines))
+            for _ in range(2 + len(arguments.baselines))
         )
         baselines = dict(zip(arguments.baselines, others, strict=True))
         racing = dict(baselines)
         for round in range(rounds):
             log.info("round %d of %d", round + 1, rounds)
-            ours.turns.append(
-                ours.call(our_turn, workload, range(2 + round * steps, 2 + (round + 1) * steps))
-            )
+            numbers = range(2 + round * steps, 2 + (round + 1) * steps)
+            ours.turns.append(ours.call(our_turn, workload, numbers))
+            if arguments.bf16_too:
+                in_bf16.turns.append(in_bf16.call(our_turn, workload.changed("precision=bf16"), numbers))
             for name, contender in list(racing.items()):
                 _take_baseline_turn(contender, (BASELINES | FP8_BASELINES)[name], workload, round, arguments)
                 log.info("%s: %.3g TFLOP/s against our %.3g", name, contender.rate(round), ours.rate(round))
                 if not round:
                     _retire_losers(racing, name)
 
+    return {
+        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
+        "ranks": arguments.ranks,
+        "precision": config.precision,
+        **{name: each.middle_turn() if each.turns else "does not fit" for name, each in baselines.items()},
+        **_compared(ours, baselines),
+        **({"bf16": _compared(in_bf16, baselines)} if in_bf16.turns else {}),
+    }
+
+
+def _compared(ours: Contender, baselines: dict[str, Contender]) -> dict[str, Any]:
     rates = [turn["tflops_per_rank"] for turn in ours.turns]
     by_round = [
         speedups(rate, {name: each.rate(round) for name, each in baselines.items()})
@@ -98,11 +113,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     ]
     ceiling = max(turn["matrix_tflops"] for turn in ours.turns)
     figures = {
-        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
-        "ranks": arguments.ranks,
-        "precision": config.precision,
         "hive_mega": ours.middle_turn() | {"first_step_seconds": ours.turns[0]["first_step_seconds"]},
-        **{name: each.middle_turn() if each.turns else "does not fit" for name, each in baselines.items()},
         "matrix_tflops_per_rank": ceiling,
     }
     figures |= _with_spread("ceiling_share", [rate / ceiling for rate in rates])

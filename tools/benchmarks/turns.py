@@ -1,6 +1,7 @@
 """One contender's turn in a round of the training benchmark. Its ranks keep it ready for the next."""
 
 import ctypes
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -27,12 +28,15 @@ from hive_mega.kernels.resident import storage_dtype
 from hive_mega.model.contexts import DenseContext
 from hive_mega.parallel.topology import Topology, connect
 from hive_mega.planning.hardware import CPU_CORE
+from hive_mega.train.logging.metrics import peak_memory_gib
 
 CEILING_SECONDS = 1.5
 BLOCK_BYTES = 2**18
+MOST_BYTES_LEFT = 2**28  # On a GPU between two turns: the libraries' workspaces.
 
 _released: list[int] = []  # Bytes that each turn gave back.
 _for_good = ExitStack()  # These processes are killed when they are no longer needed.
+_on_device = ExitStack()
 
 
 def level_cpu_kernels() -> None:
@@ -87,8 +91,20 @@ def baseline_turn(
         "rows": rows,
         "recompute": baseline.recompute,
         "padding_share": float(1 - tokens.mean() / tokens.max(axis=1).mean()),
+        "memory_gib": peak_memory_gib(trainer.topology.device),
         "recompilations": compiled_graphs() - graphs,
     }
+
+
+def vacate_gpu() -> bool:
+    """Drops the model but keeps its graphs, which take longer to make. False if memory stays taken."""
+    _on_device.close()
+    _our_training.cache_clear()
+    _baseline_trainer.cache_clear()
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_reserved() <= MOST_BYTES_LEFT
 
 
 @contextmanager
@@ -106,6 +122,7 @@ def _host_memory_taken(job: Job, device: torch.device) -> Iterator[None]:
     _released.append(held - process.memory_info().rss)
 
 
+@cache
 def _connected(workload: Workload) -> tuple[Job, Topology]:
     launch = Launch.from_environment()
     job = prepare_job(workload.request, launch.ranks)
@@ -114,13 +131,17 @@ def _connected(workload: Workload) -> tuple[Job, Topology]:
 
 @cache
 def _our_training(workload: Workload) -> Any:
-    return warmed_up(*_connected(workload))
+    training, seconds = warmed_up(*_connected(workload))
+    _on_device.callback(training.prefetcher.close)
+    return training, seconds
 
 
 @cache
 def _baseline_trainer(workload: Workload, baseline: Baseline) -> BaselineTrainer:
     job, topology = _connected(workload.changed("parallel.tensor=1", "parallel.pipeline=1"))
-    return BaselineTrainer(job, baseline, topology)
+    trainer = BaselineTrainer(job, baseline, topology)
+    _on_device.callback(trainer.engine.destroy)
+    return trainer
 
 
 def _warm_up(trainer: BaselineTrainer, groups: list[Group]) -> None:
