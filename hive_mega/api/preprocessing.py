@@ -86,11 +86,12 @@ def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, s
     named = {key: name for key, name in origins.items() if name and Path(name).is_dir()} | {**request.given}
     own = tokenizer or named.get("data.tokenizer")
     source = named.get("model.init") or (own if own and _is_our_model(Path(expanded(own))) else None)
-    encoder, dictated = named.get("model.vision_init"), {}
+    encoder, dictated, suiting = named.get("model.vision_init"), {}, {}
     if encoder:
-        from hive_mega.checkpoint.pretrained_encoder import encoder_settings
+        from hive_mega.checkpoint.pretrained_encoder import encoder_settings, suiting_settings
 
         dictated = flatten(encoder_settings(encoder), "model.vision.")
+        suiting = suiting_settings(request, dictated)
     if source:
         from hive_mega.checkpoint.pretrained import open_shape
         from hive_mega.job.starting_weights import shape_settings
@@ -101,7 +102,7 @@ def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, s
             if own and Tokenizer.load(own).fingerprint != Tokenizer.load(model.folder).fingerprint:
                 raise UserError(f"{source} has another tokenizer than {own}; leave one of them out")
             own = str(model.folder)
-    config = request.config(dictated)
+    config = request.config(suiting | dictated)
     tiles = {key: dictated[key] for key in TILE_KEYS if key in dictated}
     if differences := describe_differences(tiles, settings_of(config)):
         raise UserError(f"the data would not fit {source or encoder}: its {differences}")

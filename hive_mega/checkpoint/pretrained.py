@@ -1,18 +1,14 @@
 """Opens whatever a user names as a model. Only JSON, safetensors and zarr are read; no code is run."""
 
-import json
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import xxhash
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
-from pydantic import ValidationError
 
+from hive_mega.checkpoint.files import IMAGE_SETTINGS, faults_named, fetch, read_settings, read_tensors
 from hive_mega.checkpoint.format import (
     DIVERGED,
     Checkpoint,
@@ -22,23 +18,17 @@ from hive_mega.checkpoint.format import (
 )
 from hive_mega.checkpoint.parents import PARENTS, parent_config, read_parent
 from hive_mega.config import ModelConfig
-from hive_mega.config.loading import describe_fault
-from hive_mega.console import BarIfSlow
-from hive_mega.errors import UserError, file_errors_explained, first_line
+from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.model.backbones import Huginn
 from hive_mega.model.hive import TELLING_WEIGHTS
 from hive_mega.model.retrofit import choose_blocks, with_blocks
-from hive_mega.model.weights import Weights, open_safetensors
-from hive_mega.paths import expanded
+from hive_mega.model.weights import Weights
 
 log = logging.getLogger(__name__)
 
 EXPORT_TYPE = "hive"
 EXPORT_VERSION = 3  # Version 1 has no depth in its settings, and 2 no family.
 EXPORT_PREFIX = "model."
-IMAGE_SETTINGS = "preprocessor_config.json"
-SETTINGS_FILES = ["*.json", "*.jinja", "tokenizer.model"]
-WEIGHT_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -81,7 +71,7 @@ def open_pretrained(source: str | Path) -> Pretrained:
         return Pretrained(record.model, weights, path, checkpoint, record.max_tiles, caveat)
     kind, config = _read_config(source, folder)
     stored = read_tensors(folder)
-    with _faults_named(source):
+    with faults_named(source):
         if kind == EXPORT_TYPE:
             weights = {name.removeprefix(EXPORT_PREFIX): tensor for name, tensor in stored.items()}
             max_tiles = read_settings(folder, IMAGE_SETTINGS)["max_tiles"]
@@ -128,7 +118,7 @@ def _read_config(source: str | Path, folder: Path) -> tuple[str, ModelConfig]:
     if not (folder / "config.json").exists():
         raise UserError(f"{folder} holds no finished checkpoint, and no config.json of an export")
     settings = read_settings(folder)
-    with _faults_named(source):
+    with faults_named(source):
         kind = str(settings.get("model_type"))
         if kind == EXPORT_TYPE:
             return kind, export_config(settings)
@@ -138,50 +128,3 @@ def _read_config(source: str | Path, folder: Path) -> tuple[str, ModelConfig]:
             return kind, parent_config(folder, settings)
     known = ", ".join((EXPORT_TYPE, Huginn.model_type, *PARENTS))
     raise UserError(f"{source} cannot be looped: its model_type is {kind}, and not one of {known}")
-
-
-@contextmanager
-def _faults_named(source: str | Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{source}: {error}") from None
-    except ValidationError as error:
-        fault = describe_fault(error.errors()[0])
-        raise UserError(f"{source} has a missing or impossible setting: {fault}") from None
-    except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{source} has a missing or impossible setting: {error}") from None
-
-
-def fetch(source: str | Path, with_weights: bool = True) -> Path:
-    """A local folder as it is; a hub name, downloaded or from the hub's cache."""
-    if Path(source := expanded(source)).is_dir():
-        return Path(source)
-    try:
-        files = SETTINGS_FILES + ["*.safetensors"] * with_weights
-        return Path(
-            snapshot_download(source, allow_patterns=files, ignore_patterns="*/*", tqdm_class=BarIfSlow)
-        )
-    except HFValidationError:
-        raise UserError(f"{source}: no such folder") from None
-    except OSError as error:
-        raise UserError(
-            f"{source} is no folder, and the Hugging Face hub did not serve it: {first_line(error)}"
-        ) from None
-
-
-def read_settings(folder: Path, name: str = "config.json") -> dict[str, Any]:
-    try:
-        return json.loads((folder / name).read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{folder} holds no readable {name} ({error})") from None
-
-
-def read_tensors(folder: Path) -> Weights:
-    files = sorted(folder.glob("*.safetensors"))
-    if (folder / WEIGHT_INDEX).exists():  # Some folders hold the weights a second time, in another format.
-        listed = read_settings(folder, WEIGHT_INDEX).get("weight_map", {}).values()
-        files = [file for file in files if file.name in listed] or files
-    if not files:
-        raise UserError(f"{folder} has no .safetensors weights; pickled ones are never loaded")
-    return open_safetensors(files)

@@ -16,7 +16,7 @@ from hive_mega.config.loading import (
     load_config,
     settings_of,
 )
-from hive_mega.config.model import BackboneConfig, ModelConfig, VisionConfig, cue_taps
+from hive_mega.config.model import BackboneConfig, ModelConfig, VisionConfig, cue_taps, spread_taps
 from hive_mega.config.reading import read_settings_file
 from hive_mega.config.recipe import RECIPES, STAGES
 from hive_mega.config.training import FP8_ALIGNMENT, Config, Precision, Recompute, TrainConfig

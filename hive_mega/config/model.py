@@ -1,5 +1,6 @@
 """The model's shape: all that a checkpoint needs to rebuild it."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -95,6 +96,21 @@ class VisionConfig(Settings):
     width: PositiveInt = Field(1024, description="The encoder's width.")
     heads: PositiveInt = Field(16, description="The encoder's attention heads.")
     blocks: Blocks = Field(24, description="The encoder's blocks.")
+    mlp_width: PositiveInt | None = Field(
+        None, description="Width inside its MLP; none is the architecture's."
+    )
+    activation: Literal["gelu", "gelu_tanh"] | None = Field(
+        None, description="Of its MLP; none is the architecture's."
+    )
+    norm: Literal["layer", "rms"] | None = Field(
+        None, description="Of its blocks; none is the architecture's."
+    )
+    norm_eps: PositiveFloat = Field(1e-6, description="Epsilon of that norm and of the final one.")
+    qkv_bias: bool | None = Field(
+        None, description="Whether queries, keys and values have biases; none is as the architecture has it."
+    )
+    qk_norm: bool = Field(False, description="An RMSNorm of queries and of keys, across all heads.")
+    final_norm: bool = Field(False, description="A LayerNorm between the last block and the projector.")
     taps: tuple[PositiveInt, ...] = Field(
         (6, 12, 18, 24), description="Blocks, from 1, that feed cues, in order; [] is the ablation without."
     )
@@ -106,12 +122,40 @@ class VisionConfig(Settings):
     )
 
     @property
+    def tokens_per_side(self) -> int:
+        return self.tile_size // (self.patch_size * self.merge)
+
+    @property
     def tokens_per_tile(self) -> int:
-        return (self.tile_size // (self.patch_size * self.merge)) ** 2
+        return self.tokens_per_side**2
+
+    @property
+    def joined_width(self) -> int:
+        """Of one token's patches, side by side."""
+        return self.merge**2 * self.width
+
+    @property
+    def mlp_ratio(self) -> float:
+        """For estimates, in which timm's architectures count as the usual ViT."""
+        return self.mlp_width / self.width if self.mlp_width else 4
+
+    @property
+    def block_elements(self) -> float:
+        return (4 + 2 * self.mlp_ratio) * self.width**2
+
+    def merger_hidden_width(self, width: int) -> int | None:
+        """Between the two layers of the projector, or of a merger, into that width. SmolVLM's has one."""
+        return {"hive": self.joined_width, "internvl": width, "smolvlm": None}[self.family]
+
+    def merger_elements(self, width: int) -> int:
+        hidden = self.merger_hidden_width(width)
+        return hidden * (self.joined_width + width) if hidden else self.joined_width * width
 
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:
-        if self.tile_size % (self.patch_size * self.merge):
+        # SmolVLM's larger encoder has 27 patches of 14 px in a tile of 384, and never sees the rest.
+        unseen = self.tile_size % self.patch_size if self.family == "smolvlm" else 0
+        if not self.tokens_per_side or self.tile_size % (self.patch_size * self.merge) != unseen:
             raise ValueError(
                 f"tile_size {self.tile_size} does not split into tokens of {self.merge} x {self.merge} "
                 f"patches of {self.patch_size} px"
@@ -120,7 +164,16 @@ class VisionConfig(Settings):
             raise ValueError(f"width {self.width} does not split into {self.heads} heads")
         if any(tap > self.blocks for tap in self.taps):
             raise ValueError(f"taps {list(self.taps)} go past the encoder's {self.blocks} blocks")
+        if self.norm_eps != VisionConfig.model_fields["norm_eps"].default and not (
+            self.norm or self.final_norm
+        ):
+            raise ValueError("norm_eps would have no effect without norm or final_norm")
         return self
+
+
+def spread_taps(blocks: int, count: int = 4) -> tuple[int, ...]:
+    """Evenly over an encoder, up to its last block."""
+    return tuple(sorted({math.ceil(blocks * step / count) for step in range(1, count + 1)}))
 
 
 def cue_taps(depth: int, taps: int) -> range:

@@ -7,7 +7,7 @@ import torch
 
 from hive_mega.checkpoint.format import list_checkpoints
 from hive_mega.checkpoint.pretrained import Pretrained, open_pretrained
-from hive_mega.checkpoint.pretrained_encoder import encoder_settings, encoder_weights
+from hive_mega.checkpoint.pretrained_encoder import encoder_settings, encoder_weights, suiting_settings
 from hive_mega.config import (
     REQUIRED,
     Config,
@@ -64,6 +64,7 @@ def fitted_config(request: Request, init: Pretrained | None, defaults: dict[str,
         dictated["model.vision_init"] = None
     elif encoder := request.setting("model.vision_init"):
         dictated |= flatten(encoder_settings(encoder), "model.vision.")
+        defaults = defaults | suiting_settings(request, dictated)
     config = request.config(defaults | dictated)
     if {*config.model.vision.taps} <= {*dictated.get(TAPS, ())}:
         dictated.pop(TAPS, None)

@@ -63,15 +63,13 @@ class CostModel:
     def encoder_per_tile(self) -> float:
         width, patches = self.vision.width, (self.vision.tile_size // self.vision.patch_size) ** 2
         embedding = 2 * patches * 3 * self.vision.patch_size**2 * width
-        block = 24 * patches * width**2 + 4 * patches**2 * width
+        block = 2 * patches * self.vision.block_elements + 4 * patches**2 * width
         return (embedding + self.vision.blocks * block) * self.slowness.vision
 
     @cached_property
     def merger_per_tile(self) -> float:
-        joined = self.vision.merge**2 * self.vision.width
-        return (
-            2 * self.vision.tokens_per_tile * joined * (joined + self.backbone.width) * self.slowness.vision
-        )
+        elements = self.vision.merger_elements(self.backbone.width)
+        return 2 * self.vision.tokens_per_tile * elements * self.slowness.vision
 
     def training(self, lengths: Lengths, depths: np.ndarray) -> np.ndarray:
         """Each sample's forward and backward pass."""

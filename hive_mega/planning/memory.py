@@ -70,7 +70,8 @@ class Activations:
     @cached_property
     def per_tile(self) -> float:
         config, vision = self.config, self.config.model.vision
-        per_block = {"none": 16 if config.compile else 18, "selective": 10, "full": 1}[config.train.recompute]
+        whole_block = (8 if config.compile else 10) + 2 * vision.mlp_ratio
+        per_block = {"none": whole_block, "selective": 10, "full": 1}[config.train.recompute]
         widths = vision.blocks * per_block * config.train.trains_encoder + 8
         return config.element_bytes * (vision.tile_size // vision.patch_size) ** 2 * vision.width * widths
 
@@ -133,9 +134,9 @@ class StageWeights:
     @cached_property
     def _by_role(self) -> dict[Role, float]:
         backbone, vision = self.config.model.backbone, self.config.model.vision
-        sees, joined = self.stage == self.placement.vision, vision.merge**2 * vision.width
+        sees = self.stage == self.placement.vision
         return {
-            "encoder": sees * vision.blocks * 12 * vision.width**2,
-            "connector": sees * (1 + len(vision.taps)) * joined * (joined + backbone.width),
+            "encoder": sees * vision.blocks * vision.block_elements,
+            "connector": sees * (1 + len(vision.taps)) * vision.merger_elements(backbone.width),
             "backbone": self._vocabulary + self.matrices,
         }
