@@ -26,9 +26,10 @@ from zarr.storage import LocalStore, StorePath
 from hive_mega.config import ModelConfig, Settings
 from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.files import sync
+from hive_mega.model.lora import merged
 from hive_mega.model.weights import KINDS, WHOLE, LazyTensor, Weights
 
-FORMAT_VERSION = 3  # Version 1 has no depth in its record, and 2 no family.
+FORMAT_VERSION = 3  # Version 1 has no depth in its record, and 2 no family and no LoRA.
 CHUNK_ELEMENTS = 2**20
 MANIFEST = "manifest.json"
 METRICS = "metrics.jsonl"  # In a run's folder.
@@ -51,6 +52,7 @@ class CheckpointRecord(Settings):
     model: ModelConfig
     max_tiles: int
     max_tokens: int
+    lora_scale: float | None = None  # If the weights include LoRA's factors.
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -106,6 +108,11 @@ class Checkpoint:
             if path.startswith(f"{kind}/")
         }
 
+    def model_weights(self) -> Weights:
+        """The plain model's, with any LoRA factors merged."""
+        stored, scale = self.arrays("weights"), self.record.lora_scale
+        return stored if scale is None else merged(stored, scale)
+
     def verify(self, part: int = 0, parts: int = 1) -> None:
         """Read a share of the arrays, which checks their chunks."""
         for path in list(self._shapes)[part::parts]:
@@ -142,6 +149,7 @@ def write_array(folder: Path, path: str, values: np.ndarray) -> None:
     """
     file, rows = _chunk_file(folder, path, values.ndim), _chunk_rows(values.shape)
     file.parent.mkdir(parents=True, exist_ok=True)
+    file.unlink(missing_ok=True)  # It may be a link, whose other checkpoints must not change.
     with file.open("wb") as shard:
         places = []
         for first in range(0, len(values), rows):
@@ -152,8 +160,25 @@ def write_array(folder: Path, path: str, values: np.ndarray) -> None:
         _write_with_checksum(shard, np.array(places, dtype="<u8"))
         shard.flush()
         os.fsync(shard.fileno())
-        # Nothing reads it soon, and its pages would push the data's shards out of the cache.
-        os.posix_fadvise(shard.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        _uncache(shard)
+    sync(file.parent)
+
+
+def link_array(earlier: Path, folder: Path, path: str, shape: tuple[int, ...]) -> None:
+    """Share an earlier checkpoint's array by a hard link, so that either folder is whole without the other.
+
+    Raises OSError if that is impossible, or if the file has been damaged, which must not be handed on.
+    """
+    file, rows = _chunk_file(folder, path, len(shape)), _chunk_rows(shape)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.hardlink_to(_chunk_file(earlier, path, len(shape)))
+    chunks = math.ceil(shape[0] / rows)
+    sizes = [*[4 * rows * math.prod(shape[1:])] * chunks, 16 * chunks]  # The last is the chunks' index.
+    with file.open("rb") as shard:
+        is_sound = all(_checksum(shard.read(size)) == shard.read(4) for size in sizes) and not shard.read(1)
+        _uncache(shard)
+    if not is_sound:
+        raise OSError(f"{path} is damaged")
     sync(file.parent)
 
 
@@ -181,7 +206,16 @@ def _seal(folder: Path, name: str) -> int | str:
 
 def _write_with_checksum(file: BinaryIO, values: np.ndarray) -> int:
     content = values.reshape(-1).view(np.uint8)
-    return file.write(content.data) + file.write(google_crc32c.value(content).to_bytes(4, "little"))
+    return file.write(content.data) + file.write(_checksum(content))
+
+
+def _checksum(content: bytes | np.ndarray) -> bytes:
+    return google_crc32c.value(content).to_bytes(4, "little")
+
+
+def _uncache(file: BinaryIO) -> None:
+    """Nothing reads it soon, and its pages would push the data's shards out of the cache."""
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _chunk_file(folder: Path, path: str, dimensions: int) -> Path:

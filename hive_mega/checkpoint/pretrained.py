@@ -52,7 +52,9 @@ class Pretrained:
 
     @property
     def fingerprint(self) -> str:
-        rows = (self.weights[name].read(slice(64)) for name in TELLING_WEIGHTS if name in self.weights)
+        # Unmerged, since machines round a product differently.
+        stored = self.checkpoint.arrays("weights") if self.checkpoint else self.weights
+        rows = (stored[name].read(slice(64)) for name in TELLING_WEIGHTS if name in stored)
         return xxhash.xxh128_hexdigest(b"".join(each.float().numpy().tobytes() for each in rows))
 
 
@@ -67,7 +69,7 @@ def open_pretrained(source: str | Path) -> Pretrained:
         checkpoint = Checkpoint(path)
         record = checkpoint.record
         caveat = None if path == folder else _caveat(folder, record.step)
-        weights = checkpoint.arrays("weights")
+        weights = checkpoint.model_weights()
         return Pretrained(record.model, weights, path, checkpoint, record.max_tiles, caveat)
     kind, config = _read_config(source, folder)
     stored = read_tensors(folder)

@@ -2,16 +2,17 @@
 
 Each array has one writer, which collects its pieces from the ranks that hold them. So no file has two
 writers, and no rank holds more than a few whole arrays. It runs in the background, on a snapshot.
+A run writes its frozen weights once, and its later checkpoints link to those files.
 """
 
 import logging
 import math
 import shutil
 import time
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import cycle, zip_longest
+from itertools import cycle, product, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from hive_mega.checkpoint.format import (
     CheckpointRecord,
     DamagedCheckpoint,
     checkpoint_folder,
+    link_array,
     list_checkpoints,
     write_array,
     write_index,
@@ -65,6 +67,7 @@ class Checkpointer:
         self.topology = sharded.topology
         self.saved_step, self.saved_at = 0, time.monotonic()
         self._snapshot: dict[ArrayJob, Tensor] = {}
+        self._earlier: Path | None = None  # This run's checkpoint that was last loaded or written.
         self._jobs = self._assign_writers()
         self._group = new_host_group(self.topology.timeout)  # The background thread's own.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -88,6 +91,8 @@ class Checkpointer:
             for damaged in folders[position + 1 :] if self.topology.is_main else []:
                 damaged.rename(damaged.with_name(f"{damaged.name}.damaged-{time.time_ns()}"))
             self.saved_step = checkpoint.record.step
+            # A branch shares no file with its parent.
+            self._earlier = folder if folder == checkpoint_folder(self.run, self.saved_step) else None
             return self.saved_step
         return 0
 
@@ -105,12 +110,14 @@ class Checkpointer:
         if background:
             pieces |= self._take_snapshot(changing)
         encoding = self.corpus.encoding  # Preprocessing fixed the tiles, whatever this job's settings say.
+        lora = self.config.train.lora
         record = CheckpointRecord(
             step=step,
             updates=sharded.zero.updates,
             model=sharded.model.config,
             max_tiles=encoding.max_tiles,
             max_tokens=encoding.max_tokens,
+            lora_scale=lora.scale if lora else None,
         )
         self._saving = self._thread.submit(self._write, record, pieces, final)
         self.saved_step, self.saved_at = step, time.monotonic()
@@ -149,7 +156,9 @@ class Checkpointer:
         if self.topology.is_main:
             self._remove_partial()
         dist.barrier(self._group)
-        failure = self._first_failure(self._write_arrays(partial, pieces))
+        linked = self._link_frozen(self._earlier, partial) if self._earlier else set()
+        unwritten = [job for job in self._jobs if job not in linked]
+        failure = self._first_failure(self._write_arrays(partial, unwritten, pieces))
         if self.topology.is_main:
             failure = failure or _attempt(self._commit, partial, folder, record, final)
             self._remove_partial()
@@ -157,11 +166,30 @@ class Checkpointer:
             raise UserError(
                 f"cannot save {folder}: {failure.strerror or failure}; earlier checkpoints are intact"
             )
+        self._earlier = folder
 
-    def _write_arrays(self, folder: Path, pieces: dict[ArrayJob, Tensor]) -> OSError | None:
+    def _link_frozen(self, earlier: Path, folder: Path) -> set[ArrayJob]:
+        """Returns the arrays that any rank has linked."""
+        own = {
+            job: _attempt(link_array, earlier, folder, job.path, self.sharded.shapes[job.name])
+            for job in self._jobs
+            if job.writer == self.topology.launch.rank and job.name not in self.sharded.trained
+        }
+        failures = ChainMap(*self.topology.collect(own, self._group))
+        if failure := next(filter(None, failures.values()), None):
+            log.warning(
+                "cannot share frozen weights with %s: %s; they are written again",
+                earlier,
+                failure.strerror or failure,
+            )
+        return {job for job, failure in failures.items() if not failure}
+
+    def _write_arrays(
+        self, folder: Path, unwritten: list[ArrayJob], pieces: dict[ArrayJob, Tensor]
+    ) -> OSError | None:
         """In rounds of one array per writer, which bounds the memory. A failure does not stop the rounds."""
         rank, queues = self.topology.launch.rank, defaultdict(list)
-        for tag, job in enumerate(self._jobs):
+        for tag, job in enumerate(unwritten):
             queues[job.writer].append((tag, job))
         # Arrays come largest first, so the first few buffers fit all the others.
         sizes = [math.prod(self.sharded.shapes[job.name]) for _, job in queues[rank][:ARRAYS_IN_FLIGHT]]
@@ -224,10 +252,11 @@ class Checkpointer:
                 old.rename(old.with_name(f"{old.name}.partial"))
 
     def _assign_writers(self) -> list[ArrayJob]:
-        """A stage's arrays are shared evenly among its ranks."""
+        """A stage's arrays are shared evenly among its ranks: the trained ones, and apart the frozen ones."""
         sharded, layout, jobs = self.sharded, self.topology.layout, []
-        for stage in range(layout.stages):
-            names = [name for name in sharded.shapes if min(sharded.stages[name]) == stage]
+        for stage, trained in product(range(layout.stages), (True, False)):
+            own = (name for name in sharded.shapes if min(sharded.stages[name]) == stage)
+            names = [name for name in own if (name in sharded.trained) == trained]
             arrays = [(kind, name) for name in names for kind in sharded.kinds(name)]
             sizes = np.array([math.prod(sharded.shapes[name]) for _, name in arrays], dtype=np.float64)
             first_rank = layout.rank(Place(stage, 0, 0))

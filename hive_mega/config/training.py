@@ -1,7 +1,7 @@
 """The settings of a training job, all together in `Config`."""
 
 import math
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -15,6 +15,11 @@ from hive_mega.config.model import BackboneConfig, VisionConfig
 Precision = Literal["fp32", "bf16", "fp8", "fp8_te"]
 FP8_ALIGNMENT = 16  # The summed dimension of an FP8 product must be a multiple of this.
 Recompute = Literal["none", "selective", "full"]
+
+
+class Lora(NamedTuple):
+    rank: int
+    scale: float
 
 
 class ModelSection(Settings):
@@ -41,6 +46,12 @@ class TrainConfig(Settings):
     parts: Literal["connectors", "all_but_encoder", "all"] = Field(
         "all", description="What trains; the connectors are the projector and the cue mergers."
     )
+    lora_rank: PositiveInt | None = Field(
+        None, le=4096, description="Train the backbone's blocks by LoRA of this rank; none is in full."
+    )
+    lora_alpha: PositiveFloat | None = Field(
+        None, description="LoRA's update is scaled by alpha / rank; none is the rank."
+    )
     lr: PositiveFloat = Field(1e-5, description="Peak learning rate.")
     vision_lr_factor: PositiveFloat = Field(1.0, description="Scales it for encoder, projector and mergers.")
     adapter_lr_factor: PositiveFloat = Field(1.0, description="Scales it for the adapter.")
@@ -63,6 +74,17 @@ class TrainConfig(Settings):
     @property
     def trains_encoder(self) -> bool:
         return self.parts == "all"
+
+    @property
+    def lora(self) -> Lora | None:
+        """None too if the backbone is frozen."""
+        if not (self.lora_rank and self.trains_backbone):
+            return None
+        return Lora(self.lora_rank, (self.lora_alpha or self.lora_rank) / self.lora_rank)
+
+    @property
+    def trains_backbone_in_full(self) -> bool:
+        return self.trains_backbone and not self.lora_rank
 
     def steps_on(self, samples: int) -> int:
         return self.steps or math.ceil(samples / self.global_batch)

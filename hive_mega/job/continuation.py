@@ -25,7 +25,7 @@ from hive_mega.planning.layout import possible_layouts
 # These decide what a step computes, so a run that changed one would be another run.
 IDENTITY = (
     *("model.backbone.", "model.vision.", "model.rule", "depth."),
-    *("train.global_batch", "train.parts", "run.seed", "data.shuffle_window"),
+    *("train.global_batch", "train.parts", "train.lora_", "run.seed", "data.shuffle_window"),
 )
 # These change the weights that the remaining steps lead to.
 TUNING = (

@@ -35,15 +35,18 @@ def idle_settings(
 ) -> Iterator[str]:
     # A recipe's tokenizer is for preprocessing.
     given = {*request.departures(config), *request.own_recipe.keys() - {"data.tokenizer"}}
-    encoding, data = corpus.encoding, config.data
+    encoding, data, train = corpus.encoding, config.data, config.train
     is_local = not (corpus.is_remote or (valid and valid.is_remote))
     reasons = {
         ("depth.mean", "depth.sigma", "depth.draw"): config.depth.fixed and "depth.fixed is set",
+        ("train.lora_rank", "train.lora_alpha"): not train.trains_backbone
+        and "train.parts=connectors freezes the backbone",
+        ("train.lora_alpha",): train.trains_backbone and not train.lora_rank and "train.lora_rank is not set",
         ("valid.every", "valid.depths", "valid.samples"): not valid and "there is no data.valid",
         ("checkpoint.keep",): not config.checkpoint.saves and "checkpoint.every is 0",
         ("data.cache_dir", "data.cache_gib", "data.retry_seconds"): is_local and "the data is local",
-        ("train.adapter_lr_factor",): not config.train.trains_backbone and "the adapter is frozen",
-        ("train.profile",): 0 < (config.train.profile or 0) <= done and "that step has been taken",
+        ("train.adapter_lr_factor",): not train.trains_backbone and "the adapter is frozen",
+        ("train.profile",): 0 < (train.profile or 0) <= done and "that step has been taken",
         ("data.tokenizer",): "training takes the data's own",
         ("data.max_tiles",): data.max_tiles != encoding.max_tiles
         and f"the data was preprocessed with {encoding.max_tiles}",
@@ -53,6 +56,8 @@ def idle_settings(
     for keys, reason in reasons.items():
         if reason and (idle := [key for key in keys if key in given]):
             yield f"no effect, since {reason}: {', '.join(idle)}"
+    if train.lora and not config.model.init:
+        yield "there is no model.init, so the weights that LoRA keeps frozen are random"
     if not corpus.has_images:
         yield f"{data.train} has no image, so the vision tower learns nothing"
 

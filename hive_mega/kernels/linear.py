@@ -86,9 +86,12 @@ class ResidentLinear(nn.Module):
     @torch.no_grad()
     def prepare(self, backward: bool) -> None:
         """Does nothing that has been done since the last `release`."""
-        self.operand = self.operand or self._prepared(self.weight.detach())
+        if self.transposed if backward else self.operand:
+            return
+        matrix = self._matrix()
+        self.operand = self.operand or self._static(self.products.prepare(matrix))
         if backward:
-            self.transposed = self.transposed or self._prepared(self.weight.detach().T)
+            self.transposed = self._static(self.products.prepare(matrix.detach().T))
 
     def release(self) -> None:
         """Forget the prepared weight, so that a stale one can never be used."""
@@ -99,12 +102,18 @@ class ResidentLinear(nn.Module):
             return self.forward(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
         if not torch.is_grad_enabled():
             return self.products.multiply(self.products.cast(x), self.operand, forward=True)
+        return self._recorded_product(x)
+
+    def _matrix(self) -> Tensor:
+        return self.weight.detach()
+
+    def _recorded_product(self, x: Tensor) -> Tensor:
         return _ResidentProduct.apply(
             x, self.weight, self.products, self.operand, self.transposed, self.ticket
         )
 
-    def _prepared(self, matrix: Tensor) -> Operand:
-        operand = self.products.prepare(matrix)
+    @staticmethod
+    def _static(operand: Operand) -> Operand:
         for tensor in operand:  # Or its widths would be compiled as symbols, which rules out wide loads.
             torch._dynamo.mark_static(tensor)
         return operand

@@ -1,12 +1,13 @@
 """Gives a model's linear layers the products of a precision, and weights prepared for many uses."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hive_mega.config import FP8_ALIGNMENT, Precision
 from hive_mega.errors import UserError
 from hive_mega.kernels.fp8 import Fp8Products
 from hive_mega.kernels.linear import PackedProducts, Products, Projection, ResidentLinear
+from hive_mega.kernels.lora import LoraLinear
 
 
 def storage_dtype(precision: Precision) -> torch.dtype:
@@ -41,13 +42,20 @@ def choose_products(
 def make_resident(module: nn.Module, products: Products) -> None:
     for name, layer in list(module.named_modules()):
         if type(layer) is Projection and not layer.weight.is_meta:  # A subclass would lose its forward.
-            if (
-                products.is_fp8
-                and layer.weight.is_cuda
-                and any(size % FP8_ALIGNMENT for size in layer.weight.shape)
-            ):
-                raise UserError(f"FP8 needs multiples of {FP8_ALIGNMENT}, and {name} is {layer}")
-            module.set_submodule(name, ResidentLinear(layer.weight, products))
+            weight, lora = layer.weight, getattr(layer, "lora", None)
+            if products.is_fp8 and weight.is_cuda:
+                _check_fp8_widths(name, weight)
+            resident = LoraLinear(weight, products, lora) if lora else ResidentLinear(weight, products)
+            module.set_submodule(name, resident)
+
+
+def _check_fp8_widths(name: str, weight: Tensor) -> None:
+    """A job checks its backbone's before it starts. That leaves a rule's layers, and generation."""
+    if any(size % FP8_ALIGNMENT for size in weight.shape):
+        raise UserError(
+            f"FP8 needs multiples of {FP8_ALIGNMENT}, but {name} is {len(weight)} x {weight.shape[1]}; "
+            "use bf16"
+        )
 
 
 def resident_layers(module: nn.Module) -> list[ResidentLinear]:

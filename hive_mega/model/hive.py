@@ -28,6 +28,8 @@ TELLING_WEIGHTS = (
     "adapter_state.weight",
     "adapter_state.proj.weight",
     "vision.projector.proj.weight",
+    "core.0.attn.qkv.weight",  # Under LoRA at depth 1, a Llama moves only its blocks.
+    "core.0.attn.qkv.lora.b",
 )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hive_mega.config import ModelConfig, TrainConfig
 from hive_mega.model.hive import HiveModel
+from hive_mega.model.lora import add_factors, matrix_of
 from hive_mega.model.rules import check_rule_weights
 from hive_mega.model.traits import use_split_order
 from hive_mega.model.weights import KINDS, Weights, shapes_of
@@ -33,8 +34,8 @@ class ShardedModel:
     ) -> None:
         self.topology = topology
         self.model = HiveModel.on_meta(config)  # What other stages run stays on the meta device.
+        self.traits = add_factors(self.model, *train.lora) if train.lora else self.model.traits()
         self.shapes = shapes_of(self.model.state_dict())
-        self.traits = self.model.traits()
         self.trained = {name for name, traits in self.traits.items() if traits.trains(train)}
         self.stages = {name: placement.stages_of(each.part, each.block) for name, each in self.traits.items()}
         own = [name for name in self.shapes if topology.place.stage in self.stages[name]]
@@ -48,7 +49,9 @@ class ShardedModel:
         self.zero = Zero3(trained, self.traits, train, topology, dtype)
         self.weights = StepWeights(self.model, self.zero)
         copies = [name for name in trained if self.shards[name].index is None]
-        self._copied_gradients = self.zero.gradient_runs(copies)
+        partial = list(filter(self._has_partial_gradient, copies))
+        self._partial_gradients = self.zero.gradient_runs(partial)
+        self._copied_gradients = self.zero.gradient_runs([name for name in copies if name not in partial])
         self._counted_gradients = self.zero.gradient_runs(list(filter(self._holds_first_copy, trained)))
         # Frozen weights keep their fp32 values on the host, so that a stage hands them on unrounded.
         self._frozen_pieces: dict[str, Tensor] = {}
@@ -96,6 +99,7 @@ class ShardedModel:
         if topology.layout.tensor > 1:
             # Copies get equal gradients in theory; kernels that are not deterministic would part them.
             _add_up(self._copied_gradients, topology.tensor_group, topology, scale=1 / topology.layout.tensor)
+            _add_up(self._partial_gradients, topology.tensor_group, topology, scale=1)
         for name, stage in self._tied.items():
             _add_up([self.zero.gradient_piece(name)], topology.links[stage].group, topology, scale=1)
 
@@ -110,6 +114,11 @@ class ShardedModel:
             self.zero.update(lr, norm)
             self.weights.changed()
         return loss_value, norm
+
+    def _has_partial_gradient(self, copy: str) -> bool:
+        """One LoRA factor of a split matrix is whole, and each shard gives it a part of its gradient."""
+        matrix = matrix_of(copy)
+        return matrix is not None and self.shards[matrix].index is not None
 
     def _holds_first_copy(self, name: str) -> bool:
         place = self.topology.place

@@ -45,7 +45,7 @@ class StepWeights:
         self._is_stale = True
         for layers in self._layers.values():
             for layer in layers:
-                if frozen_too or layer.weight.requires_grad:
+                if frozen_too or any(weight.requires_grad for weight in layer.parameters()):
                     layer.release()
 
     @contextmanager

@@ -25,9 +25,14 @@ class Slowness(NamedTuple):
 EVEN = Slowness()
 
 
+def matrix_sides(backbone: BackboneConfig, cost: BackboneCost, tensor: int = 1) -> float:
+    """The inputs and outputs of a rank's matrices in one block, all added up."""
+    return 4 * backbone.width + (2 * (cost.query_width + cost.key_width) + 3 * backbone.mlp_width) / tensor
+
+
 @dataclass(frozen=True)
 class CostModel:
-    """Each method gives a forward pass; `backward` and `encoder_backward` are multiples of it."""
+    """Each method gives a forward pass, and each `backward` is a multiple of it."""
 
     backbone: BackboneConfig
     backbone_cost: BackboneCost
@@ -35,12 +40,23 @@ class CostModel:
     grad_window: int
     trains_backbone: bool
     trains_encoder: bool
+    lora_rank: float = 0
     slowness: Slowness = EVEN  # Other than ones, it turns FLOP into a measure of time.
 
     @property
-    def backward(self) -> float:
+    def adapter_backward(self) -> float:
         """Frozen weights pass gradients on, and need none of their own."""
         return 2 * self.slowness.backward if self.trains_backbone else 1
+
+    @cached_property
+    def backward(self) -> float:
+        """Of a block. LoRA's gradients take two products with each factor."""
+        factors = self.lora_rank * matrix_sides(self.backbone, self.backbone_cost)
+        return 1 + 2 * factors / self.backbone_cost.block_elements if factors else self.adapter_backward
+
+    @property
+    def head_backward(self) -> float:
+        return 1 if self.lora_rank else self.backward
 
     @property
     def encoder_backward(self) -> int:
@@ -75,13 +91,14 @@ class CostModel:
         """Each sample's forward and backward pass."""
         tokens, supervised, tiles = (np.asarray(column, dtype=np.float64) for column in lengths)
         backbone, taps = self.backbone, len(self.vision.taps)
-        backward = self.backward * ((tiles > 0) | self.trains_backbone)
-        block = self.block(tokens, tokens**2)
-        iteration = backbone.core_blocks * block + self.entry(tokens) + self.drive(tokens)
-        loop = iteration * (depths + backward * np.minimum(depths, self.grad_window))
-        around_loop = (backbone.prelude_blocks + backbone.coda_blocks) * block + self.head(supervised)
+        trains = (tiles > 0) | self.trains_backbone
+        block, rounds_back = self.block(tokens, tokens**2), trains * np.minimum(depths, self.grad_window)
+        loop = backbone.core_blocks * block * (depths + self.backward * rounds_back)
+        loop += (self.entry(tokens) + self.drive(tokens)) * (depths + self.adapter_backward * rounds_back)
+        around_loop = (backbone.prelude_blocks + backbone.coda_blocks) * block * (1 + trains * self.backward)
+        around_loop += self.head(supervised) * (1 + trains * self.head_backward)
         cues = np.minimum(depths, taps)
         trained_cues = np.maximum(cues - np.maximum(depths - self.grad_window, 0), 0)
         mergers = self.merger_per_tile * (1 + cues + 2 * (1 + trained_cues))
         per_tile = self.encoder_per_tile * (1 + self.encoder_backward) + mergers
-        return loop + around_loop * (1 + backward) + tiles * per_tile
+        return loop + around_loop + tiles * per_tile

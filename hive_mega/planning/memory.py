@@ -5,6 +5,7 @@ from functools import cached_property
 
 from hive_mega.config import Config
 from hive_mega.config.anatomy import BackboneCost, Role
+from hive_mega.planning.cost import matrix_sides
 from hive_mega.planning.layout import Layout
 from hive_mega.planning.placement import Placement
 
@@ -39,10 +40,11 @@ class Activations:
         config, backbone, cost = self.config, self.config.model.backbone, self.backbone_cost
         if config.train.recompute == "full":
             return self.state
-        # Of each product's input: none under frozen weights, and half as many bytes in FP8.
-        kept_input = config.train.trains_backbone * (0.5 if config.precision == "fp8" else 1)
+        # Of each product's input: none under frozen weights, and half as many bytes for a gradient in FP8.
+        is_cast = config.precision == "fp8" and config.train.trains_backbone_in_full
+        kept_input = config.train.trains_backbone * (0.5 if is_cast else 1)
         whole = backbone.width * (cost.norms - config.compile + kept_input)
-        split = 2 * cost.key_width + cost.query_width * (2 + kept_input * (config.precision == "fp8"))
+        split = 2 * cost.key_width + cost.query_width * (2 + kept_input * is_cast)
         attention = whole + split / self.layout.tensor
         mlp = (
             backbone.width * kept_input
@@ -53,10 +55,9 @@ class Activations:
     @cached_property
     def deferred_share(self) -> float:
         """Of that, what FP8's weight gradients keep until the micro-batch's last backward pass."""
-        config, backbone = self.config, self.config.model.backbone
-        split = 2 * (self.backbone_cost.query_width + self.backbone_cost.key_width) + 3 * backbone.mlp_width
-        terms = 4 * backbone.width + split / self.layout.tensor
-        defers = config.defers_fp8_gradients(on_gpu=True) and config.train.trains_backbone
+        config = self.config
+        terms = matrix_sides(config.model.backbone, self.backbone_cost, self.layout.tensor)
+        defers = config.defers_fp8_gradients(on_gpu=True) and config.train.trains_backbone_in_full
         return defers * terms / self.per_block_token
 
     @cached_property
@@ -97,12 +98,13 @@ class StageWeights:
     @cached_property
     def matrices(self) -> float:
         """Of the blocks and the adapter, which FP8 keeps two copies of."""
-        backbone, placement = self.config.model.backbone, self.placement
-        spans = [*placement.core, *placement.coda, (placement.prelude, range(backbone.prelude_blocks))]
-        blocks = sum(len(blocks) for stage, blocks in spans if stage == self.stage)
-        cost = self.backbone_cost
-        adapter = (cost.entry_elements + cost.drive_elements) * (self.stage in placement.stages_of("entry"))
-        return blocks * cost.block_elements / self.layout.tensor + adapter
+        cost, has_adapter = self.backbone_cost, self.stage in self.placement.stages_of("entry")
+        return self._block_matrices + (cost.entry_elements + cost.drive_elements) * has_adapter
+
+    @property
+    def merged(self) -> float:
+        """Of those, the frozen ones that LoRA's factors are merged with in each step."""
+        return self._block_matrices * bool(self.config.train.lora)
 
     @cached_property
     def elements(self) -> float:
@@ -110,20 +112,38 @@ class StageWeights:
 
     @cached_property
     def trained(self) -> float:
-        return sum(count for role, count in self._by_role.items() if self.config.train.trains(role))
+        train = self.config.train
+        under_lora = self.merged + self._vocabulary * bool(train.lora)
+        return sum(count for role, count in self._by_role.items() if train.trains(role)) - under_lora
 
     @cached_property
     def device_bytes(self) -> float:
         config, replicas = self.config, self.layout.replicas
-        whole = config.element_bytes * self.elements + 2 * config.uses_fp8 * self.matrices + 4 * self.trained
+        prepared = 2 * self.matrices if config.uses_fp8 else config.element_bytes * self.merged
+        whole = config.element_bytes * self.elements + prepared + 4 * self.trained
         partitions = config.element_bytes * (replicas > 1) + 16 * (not config.train.offload)
         # The embedding's and the head's gradient, before they reach the total.
-        passing = 2 * config.element_bytes * self._vocabulary * config.train.trains_backbone
+        passing = 2 * config.element_bytes * self._vocabulary * config.train.trains_backbone_in_full
         return whole + partitions * self.trained / replicas + passing + LOGIT_BYTES
 
     def room(self, memory_bytes: float) -> float:
         """For activations."""
         return USABLE_SHARE * memory_bytes - OUTSIDE_BYTES - self.device_bytes
+
+    @cached_property
+    def _blocks(self) -> int:
+        backbone, placement = self.config.model.backbone, self.placement
+        spans = [*placement.core, *placement.coda, (placement.prelude, range(backbone.prelude_blocks))]
+        return sum(len(blocks) for stage, blocks in spans if stage == self.stage)
+
+    @property
+    def _block_matrices(self) -> float:
+        return self._blocks * self.backbone_cost.block_elements / self.layout.tensor
+
+    @property
+    def _factors(self) -> float:
+        sides = matrix_sides(self.config.model.backbone, self.backbone_cost, self.layout.tensor)
+        return self._blocks * sides * lora.rank if (lora := self.config.train.lora) else 0
 
     @property
     def _vocabulary(self) -> float:
@@ -138,5 +158,5 @@ class StageWeights:
         return {
             "encoder": sees * vision.blocks * vision.block_elements,
             "connector": sees * (1 + len(vision.taps)) * vision.merger_elements(backbone.width),
-            "backbone": self._vocabulary + self.matrices,
+            "backbone": self._vocabulary + self.matrices + self._factors,
         }

@@ -77,7 +77,10 @@ class Planner:
 
     @cached_property
     def effort(self) -> CostModel:
-        return replace(self.cost, slowness=self.speeds.hardware.slowness)
+        hardware, rank = self.speeds.hardware, self.cost.lora_rank
+        # A thinner product than this takes as long, since it waits for memory.
+        least_rank = hardware.flop_per_s / hardware.memory_bytes_per_s
+        return replace(self.cost, slowness=hardware.slowness, lora_rank=rank and max(rank, least_rank))
 
     def plan_step(self, ids: np.ndarray, lengths: Lengths, depths: np.ndarray) -> StepPlan:
         rows = zip(*(column.tolist() for column in (ids, depths, *lengths)), strict=True)
@@ -138,6 +141,7 @@ def create_planner(
         depth.grad_window,
         config.train.trains_backbone,
         config.train.trains_encoder,
+        config.train.lora.rank if config.train.lora else 0,
     )
     if config.parallel.placement == "literal":
         placement = literal_placement(model.backbone)

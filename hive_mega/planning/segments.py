@@ -97,7 +97,7 @@ class SegmentBuilder:
 
     def _drive(self, inputs: tuple[Value, ...]) -> Segment:
         flop = self.costs.drive(sum(value.rows for value in inputs))
-        cost = Cost(self.trains * self.costs.backward, whole_flop=flop)
+        cost = Cost(self.trains * self.costs.adapter_backward, whole_flop=flop)
         outputs = tuple(replace(value) for value in inputs)
         return Segment("drive", self.index, self.placement.core[0].stage, inputs, outputs, cost)
 

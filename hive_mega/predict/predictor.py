@@ -19,6 +19,7 @@ from hive_mega.planning.timetable import Compute, Timetable
 UPDATE_BYTES = 55  # Memory traffic per trained element: its gradient's copy, the norm, clipping and AdamW.
 # Per element of a trained matrix in FP8: its two casts in each step, and its gradient in each micro-batch.
 FP8_CAST_BYTES, FP8_GRADIENT_BYTES = 9, 9
+MERGE_BYTES = 8  # Per element of a matrix under LoRA: it is copied, and the factors are added to the copy.
 HOST_BYTES_PER_S = 40e9  # What an offloaded update gets.
 COLLECTIVES = 100  # In a step, on a stage that holds the whole model.
 OVERLAP_SHARE = 0.3  # Of a step's computation, at its start and its end, can have collectives beside it.
@@ -82,11 +83,12 @@ class Predictor:
     def _weight_seconds(self, weights: StageWeights, plan: ReplicaPlan) -> float:
         config, bandwidth = self.config, self.hardware.memory_bytes_per_s
         update = UPDATE_BYTES * weights.trained / self.layout.replicas
-        fp8 = FP8_CAST_BYTES + FP8_GRADIENT_BYTES * len(plan.micro_batches)
+        gradients = FP8_GRADIENT_BYTES * len(plan.micro_batches) * (weights.matrices - weights.merged)
+        fp8 = FP8_CAST_BYTES * weights.matrices + gradients
         fp8 *= config.uses_fp8 and config.train.trains_backbone
         return (
             update / (HOST_BYTES_PER_S if config.train.offload else bandwidth)
-            + fp8 * weights.matrices / bandwidth
+            + (fp8 + MERGE_BYTES * weights.merged) / bandwidth
         )
 
     def _collective_seconds(self, weights: StageWeights) -> float:

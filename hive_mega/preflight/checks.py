@@ -145,8 +145,15 @@ def _check_storage(training: Training) -> Iterator[str]:
     log.info("checkpoint | %.3g GiB | saved in %.1f s | loaded in %.1f s", size, save_seconds, load_seconds)
     if any(training.topology.any(sums() != saved)):
         yield f"a checkpoint in {run} came back changed"
-    # The trial's own is still there, and stands for the one that is written before the oldest goes.
-    needed, free = size * training.config.checkpoint.keep, shutil.disk_usage(run).free / 2**30
+    # The trial's own is still there, with the frozen weights, and stands for the one that is written
+    # before the oldest goes.
+    frozen = sum(
+        4 * math.prod(shape) for name, shape in sharded.shapes.items() if name not in sharded.trained
+    )
+    needed, free = (
+        (size - frozen / 2**30) * training.config.checkpoint.keep,
+        shutil.disk_usage(run).free / 2**30,
+    )
     if free < needed:
         yield f"the checkpoints need {needed + size:.0f} GiB, and the disk has {free + size:.0f}"
 

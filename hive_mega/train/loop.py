@@ -16,6 +16,7 @@ from hive_mega.cluster.watchdog import Watchdog
 from hive_mega.errors import UserError
 from hive_mega.job.planner import planner_for
 from hive_mega.job.preparation import Job
+from hive_mega.model.lora import fresh_factors
 from hive_mega.parallel.topology import Topology
 from hive_mega.planning.hardware import Hardware, typical_hardware
 from hive_mega.train.divergence import find_divergence
@@ -43,7 +44,8 @@ class Training:
         self.checkpointer = Checkpointer(job.run.path, self.trainer.sharded, job.corpus, job.config)
         self.done = self.checkpointer.resume(job.checkpoints())
         if not self.done:
-            self.trainer.sharded.load({"weights": job.initial_weights(topology.device)})
+            factors = fresh_factors(self.trainer.sharded.shapes, job.config.run.seed)
+            self.trainer.sharded.load({"weights": {**job.initial_weights(topology.device), **factors}})
         if job.config.compile:  # On all ranks at once, rather than on each when its samples first ask for it.
             with children_shielded():
                 self.trainer.rehearse(varied_work(self.feed))

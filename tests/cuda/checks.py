@@ -35,8 +35,8 @@ def check_every_step(watched):
     assert (watched.new_graphs, watched.graph_breaks) == (0, [])
 
 
-def check_at_paper_size(on_null_gpu, workload, gpus):
-    workload = workload.changed("train.global_batch=256", "data.workers=0")
+def check_at_paper_size(on_null_gpu, workload, gpus, batch=256):
+    workload = workload.changed(f"train.global_batch={batch}", "data.workers=0")
     config = workload.config()
     steps = varied_steps(Corpus(config.data.train, config.data), gpus)
     [watched] = on_null_gpu(watch_steps, workload.request, [*steps, 1], True, among=gpus)
@@ -48,7 +48,7 @@ def check_at_paper_size(on_null_gpu, workload, gpus):
     peaks, predicted = np.array(watched.peak_bytes).T / 2**30
     print("GiB at the peaks:", peaks.round(1), "as planned:", predicted.round(1))
     assert peaks.max() < CARD_GIB and predicted == pytest.approx(peaks, rel=0.1)
-    if config.train.trains_backbone and config.parallel.tensor * config.parallel.pipeline == 1:
+    if config.train.trains_backbone and config.parallel.tensor * config.parallel.pipeline == 1 < gpus:
         check_overlap(watched.computing[-1])
     return watched
 

@@ -61,6 +61,13 @@ def test_the_papers_model_fits_as_planned(on_null_gpu, paper, gpus, settings):
     check_at_paper_size(on_null_gpu, paper[3].changed(*settings.split()), gpus)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_with_lora_the_papers_model_fits_one_gpu_without_offload(on_null_gpu, paper, precision):
+    workload = paper[3].changed(f"precision={precision}", "train.lora_rank=64")
+    assert workload.config().train.parts == "all" and not workload.config().train.offload
+    check_at_paper_size(on_null_gpu, workload, gpus=1, batch=16)
+
+
 @pytest.mark.parametrize(
     ("ranks", "stage", "settings"),
     [
@@ -73,6 +80,7 @@ def test_the_papers_model_fits_as_planned(on_null_gpu, paper, gpus, settings):
         (8, 3, {"precision": "fp8", "parallel.tensor": 2, "parallel.pipeline": 2}),
         (2, 3, COMPILED_BF16 | {"parallel.pipeline": 2}),
         (4, 3, {"precision": "fp8_te", "parallel.pipeline": 2}),
+        (4, 3, {"precision": "fp8_te", "parallel.tensor": 2, "train.lora_rank": 3}),
     ],
     ids=str,
 )

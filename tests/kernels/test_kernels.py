@@ -15,6 +15,7 @@ from hive_mega.errors import UserError
 from hive_mega.kernels.attention import packed_attention
 from hive_mega.kernels.fp8 import Fp8Products, quantize_rows
 from hive_mega.kernels.linear import ResidentLinear
+from hive_mega.kernels.lora import Factors, LoraLinear, merge
 from hive_mega.kernels.main_grad import Term, attach_main_grad
 from hive_mega.kernels.resident import choose_products
 from hive_mega.planning.layout import check_fp8_shapes
@@ -77,6 +78,38 @@ def test_a_resident_layer_used_many_times_equals_a_plain_one(precision, toleranc
     assert relative_error(outputs.detach(), x @ w.T) < tolerance
     assert relative_error(xs.grad, upstream @ w) < tolerance
     assert relative_error(gradient.finish(), torch.einsum("nto,nti->oi", upstream, x)) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 1e-2), ("fp8", 0.05), ("fp8_te", 0.05)]
+)
+def test_a_lora_layer_equals_a_plain_one_beside_two_thin_ones(precision, tolerance):
+    torch.manual_seed(0)
+    dtype = torch.float32 if precision == "fp32" else torch.bfloat16
+    weight, x, upstream = (
+        torch.randn(shape, device=DEVICE).to(dtype) for shape in ((48, 32), (3, 37, 32), (3, 37, 48))
+    )
+    lora = Factors(weight, rank=5, scale=0.7)
+    gradients = [attach_main_grad(torch.nn.init.normal_(factor)) for factor in (lora.a, lora.b)]
+    layer = LoraLinear(weight, products_or_skip(precision), lora)
+    layer.prepare(backward=True)
+    output = torch.stack([layer(tokens) for tokens in x.requires_grad_()])
+    output.backward(upstream)
+    exact_x, a, b = (each.detach().double().requires_grad_() for each in (x, lora.a, lora.b))
+    expected = exact_x @ weight.double().T + 0.7 * (exact_x @ a.T) @ b.T
+    expected.backward(upstream.double())
+    assert relative_error(output.detach(), expected.detach()) < tolerance
+    assert relative_error(x.grad, exact_x.grad) < tolerance
+    for gradient, factor in zip(gradients, (a, b), strict=True):  # They never pass through FP8.
+        assert relative_error(gradient.finish(), factor.grad) < min(tolerance, 1e-2)
+
+
+def test_merging_in_bf16_rounds_only_once():
+    torch.manual_seed(0)
+    weight, a, b = (torch.randn(shape, device=DEVICE).bfloat16() for shape in ((96, 80), (16, 80), (96, 16)))
+    once = (weight.double() + 0.3 * b.double() @ a.double()).bfloat16()
+    assert (merge(weight, a, b, 0.3) != once).float().mean() < 0.001
+    assert (weight + 0.3 * (b @ a) != once).float().mean() > 0.1
 
 
 @quick

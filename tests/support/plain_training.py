@@ -5,7 +5,8 @@ import re
 
 import torch
 
-from hive_mega.model.weights import truncated_normal
+from hive_mega.model.lora import fresh_factors
+from hive_mega.model.weights import WHOLE, truncated_normal
 from hive_mega.planning.depths import draw_depths
 from hive_mega.seeds import Stream, derive_seed
 from tests.support.plain_hive import PlainHive
@@ -13,6 +14,7 @@ from tests.support.world import read_arrays
 
 CPU = torch.device("cpu")
 PARTS = {"all": "", "all_but_encoder": r"(?!vision\.encoder)", "connectors": r"vision\.(projector|mergers)"}
+BLOCKS, BESIDE_LORA = r"(prelude|core|coda)\.", r"vision|adapter|rule"
 
 
 def mean_loss(model, samples, depths, seed, step, device=CPU):
@@ -25,10 +27,33 @@ def mean_loss(model, samples, depths, seed, step, device=CPU):
     return total / sum(int(sample.supervised.sum()) for sample in samples)
 
 
+def plain_factors(weights, rank, seed):
+    """For each matrix of a block. Only their first values are the product's."""
+    shapes = {}
+    for name, weight in weights.items():
+        if re.match(BLOCKS, name) and name.endswith(".weight") and weight.ndim == 2:
+            shapes[name.replace(".weight", ".lora.a")] = rank, weight.shape[1]
+            shapes[name.replace(".weight", ".lora.b")] = weight.shape[0], rank
+    return {name: each.read(WHOLE).requires_grad_() for name, each in fresh_factors(shapes, seed).items()}
+
+
+def with_updates(weights, factors, train):
+    """W + alpha / rank * B A, for autograd to differentiate."""
+    return weights | {
+        name: weights[name] + train.lora_alpha / train.lora_rank * factors[key[:-1] + "b"] @ a
+        for key, a in factors.items()
+        if (name := key.replace(".lora.a", ".weight")) in weights
+    }
+
+
 def train_plainly(world, config, kind=PlainHive):
     """Returns each step's loss and gradient norm, and the last weights."""
     model, corpus, train = kind(world.model, read_arrays(world.init)), world.corpus, config.train
     trained = {name: weight for name, weight in model.weights.items() if re.match(PARTS[train.parts], name)}
+    leaves, factors = model.weights, {}
+    if train.lora_rank:
+        factors = plain_factors(leaves, train.lora_rank, config.run.seed)
+        trained = {name: weight for name, weight in trained.items() if re.match(BESIDE_LORA, name)} | factors
     exempt = [
         name for name in trained if any(word in name for word in ("norm", "bias", "cls_token", "pos_embed"))
     ]
@@ -50,10 +75,11 @@ def train_plainly(world, config, kind=PlainHive):
         depths = draw_depths(config, step)
         for weight in trained.values():
             weight.grad = torch.zeros_like(weight)
+        model.weights = with_updates(leaves, factors, train)
         loss = mean_loss(model, [corpus[index] for index in ids], depths, config.run.seed, step)
         loss.backward()
         history.append((loss.item(), torch.nn.utils.clip_grad_norm_(trained.values(), train.clip).item()))
         optimizer.step()
         if step > 1:
             schedule.step()
-    return history, {name: weight.detach() for name, weight in model.weights.items()}
+    return history, {name: weight.detach() for name, weight in (leaves | factors).items()}
