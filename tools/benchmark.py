@@ -15,6 +15,7 @@ from hive_mega.paths import local_path
 
 NAMES = (
     "train",
+    "parent",
     "estimate",
     "calibrate",
     "fp8",

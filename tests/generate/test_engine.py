@@ -40,7 +40,7 @@ def cached_logits(engine, prompts, more, depth, threshold=None, states=None):
     for token in more:
         hidden = batch.advance(dict.fromkeys(range(len(prompts)), token), depth, threshold).hidden
         rows = [torch.cat([row, new[None]]) for row, new in zip(rows, hidden, strict=True)]
-    return [engine.model.vocabulary.logits(row).cpu() for row in rows]
+    return [engine.model.scorer.logits(row).cpu() for row in rows]
 
 
 def continued(engine, prompts, decoding):
@@ -90,6 +90,17 @@ def test_cached_and_batched_equals_uncached_and_alone(generator, plain, prompts,
         torch.testing.assert_close(
             logits, plain_logits(plain, prompt, more, depth, states), rtol=0, atol=1e-4
         )
+
+
+@pytest.fixture(scope="module")
+def grouped(llama):
+    return Generator.from_pretrained(llama.init, device="cpu")
+
+
+def test_the_cache_of_grouped_heads_gives_the_plain_models_logits(llama, grouped, prompts):
+    more, states, plain = [17, 300], grouped.engine.initial_states(0), HiveModel.from_pretrained(llama.init)
+    for prompt, logits in zip(prompts, cached_logits(grouped.engine, prompts, more, 5), strict=True):
+        torch.testing.assert_close(logits, plain_logits(plain, prompt, more, 5, states), rtol=0, atol=1e-4)
 
 
 def test_each_prompt_leaves_at_its_own_depth_with_the_plain_models_logits(
@@ -259,3 +270,12 @@ def test_a_gpu_computes_the_same(world, generator, prompts, compiled):
         assert_close_to_fp32(engine, generator, some, [7, 8])
     [with_image] = continued(engine, prompts[1:2], Decoding(exit_threshold=100, max_new_tokens=2))
     assert with_image.depths == [4, 4]
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gpu_computes_the_same_with_grouped_heads(llama, grouped, prompts, compiled):
+    engine = Generator.from_pretrained(llama.init, compiled=compiled).engine
+    for some in (prompts, prompts[1:2]):
+        assert_close_to_fp32(engine, grouped, some, [7, 8])

@@ -22,6 +22,7 @@ from hive_mega.planning.layout import Layout
 from hive_mega.train import packed_pass
 from hive_mega.train.loop import Training
 from tests.support.plain_hive import PlainHive
+from tests.support.plain_llama import PlainLlama
 from tests.support.plain_training import mean_loss
 from tests.support.ranks import run_ranks
 from tests.support.world import read_arrays
@@ -53,7 +54,9 @@ def take_step(training, ids, depths):
 def first_step_beside_plain(world, training, ids, depths):
     """The step's metrics, and each gradient (from Adam's first moment) with the plain model's."""
     metrics, sharded = take_step(training, ids, depths), training.trainer.sharded
-    plain = PlainHive(world.model, read_arrays(world.init))
+    plain = (PlainLlama if world.model.backbone.family == "llama" else PlainHive)(
+        world.model, read_arrays(world.init)
+    )
     loss = mean_loss(plain, [world.corpus[index] for index in ids], depths, 0, 1, training.topology.device)
     loss.backward()
     expected = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in plain.weights.items()}
@@ -127,6 +130,13 @@ def test_compiled_low_precision_follows_the_plain_model_without_recompiling(
     if precision == "fp8_te":
         pytest.importorskip("transformer_engine")
     run_ranks(1, check_compiled, world, precision, recompute, least_cosine)
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+@pytest.mark.parametrize(("precision", "least_cosine"), [("bf16", 0.999), ("fp8", 0.98)])
+def test_a_compiled_llama_follows_transformers_layers_without_recompiling(llama, precision, least_cosine):
+    run_ranks(1, check_compiled, llama, precision, "none", least_cosine)
 
 
 class PeakMemory(TorchDispatchMode):

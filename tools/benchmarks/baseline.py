@@ -7,6 +7,7 @@ length over the whole run and padded, and all ranks share one depth per micro-ba
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest import mock
 
 import deepspeed
 import numpy as np
@@ -31,6 +32,7 @@ class Baseline:
     zero_stage: int
     torchao_fp8: bool = False
     recompute: bool = False
+    transformers: bool = False  # The parent's own model, in place of ours on DeepSpeed.
 
 
 BASELINES = {f"zero{stage}": Baseline(stage) for stage in (1, 2, 3)}
@@ -103,6 +105,12 @@ class BaselineTrainer:
         self.engine.set_train_micro_batch_size(rows)
         self.engine.set_train_batch_size(self.job.config.train.global_batch)
         self.engine.micro_steps = 0
+
+    def warm_up(self, batches: list[PaddedBatch]) -> None:
+        """On the very shapes that are timed, with one iteration of either kind."""
+        with mock.patch.object(self.engine.module, "grad_window", 1):
+            for batch in batches:
+                self.micro_step(batch, 2)
 
     def micro_step(self, batch: PaddedBatch, depth: int) -> Tensor:
         on_device = PaddedBatch(*(each.to(self.topology.device, non_blocking=True) for each in batch))

@@ -27,7 +27,7 @@ Turn = dict[str, Any]
 @dataclass
 class Contender:
     ranks: Ranks
-    level_kernels: bool
+    level_kernels: bool = False
     turns: list[Turn] = field(default_factory=list)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -90,7 +90,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             if arguments.bf16_too:
                 in_bf16.turns.append(in_bf16.call(our_turn, workload.changed("precision=bf16"), numbers))
             for name, contender in list(racing.items()):
-                _take_baseline_turn(contender, (BASELINES | FP8_BASELINES)[name], workload, round, arguments)
+                take_baseline_turn(contender, (BASELINES | FP8_BASELINES)[name], workload, round, arguments)
                 log.info("%s: %.3g TFLOP/s against our %.3g", name, contender.rate(round), ours.rate(round))
                 if not round:
                     _retire_losers(racing, name)
@@ -116,9 +116,9 @@ def _compared(ours: Contender, baselines: dict[str, Contender]) -> dict[str, Any
         "hive_mega": ours.middle_turn() | {"first_step_seconds": ours.turns[0]["first_step_seconds"]},
         "matrix_tflops_per_rank": ceiling,
     }
-    figures |= _with_spread("ceiling_share", [rate / ceiling for rate in rates])
+    figures |= with_spread("ceiling_share", [rate / ceiling for rate in rates])
     for key in by_round[0]:
-        figures |= _with_spread(key, [each[key] for each in by_round if key in each])
+        figures |= with_spread(key, [each[key] for each in by_round if key in each])
     return figures
 
 
@@ -132,11 +132,11 @@ def _retire_losers(racing: dict[str, Contender], newest: str) -> None:
             racing.pop(name).ranks.close()
 
 
-def _with_spread(key: str, values: list[float]) -> dict[str, float]:
+def with_spread(key: str, values: list[float]) -> dict[str, float]:
     return {key: median(values), f"{key}_least": min(values), f"{key}_most": max(values)}
 
 
-def _take_baseline_turn(
+def take_baseline_turn(
     contender: Contender, baseline: Baseline, workload: Workload, round: int, arguments: argparse.Namespace
 ) -> None:
     """The first round has the longest samples, and finds its best size. It recomputes only if none fits."""

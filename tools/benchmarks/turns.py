@@ -2,7 +2,7 @@
 
 import ctypes
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from benchmarks.baseline import Baseline, BaselineTrainer, Group, group_by_length
+from benchmarks.parent_baseline import TransformersTrainer
 from benchmarks.timing import compiled_graphs, synchronized_clock, time_steps, warmed_up
 from benchmarks.workload import Workload
 from hive_mega.cluster.launcher import Launch
@@ -74,9 +75,9 @@ def baseline_turn(
         own = groups[round::rounds]
         trainer.use_rows(rows)
         with _host_memory_taken(job, trainer.topology.device):
-            _warm_up(trainer, own)
+            trainer.warm_up([trainer.pad([job.corpus[i] for i in ids]) for ids in _own_ids(trainer, own)])
             graphs = compiled_graphs()
-            seconds = _time_groups(trainer, own, lambda group: group.depth)
+            seconds = _time_groups(trainer, own)
     except torch.OutOfMemoryError:
         return None
     cost = planner_for(job.config, job.layout, CPU_CORE).cost
@@ -139,20 +140,20 @@ def _our_training(workload: Workload) -> Any:
 @cache
 def _baseline_trainer(workload: Workload, baseline: Baseline) -> BaselineTrainer:
     job, topology = _connected(workload.changed("parallel.tensor=1", "parallel.pipeline=1"))
+    if baseline.transformers:
+        return TransformersTrainer(job, topology)
     trainer = BaselineTrainer(job, baseline, topology)
     _on_device.callback(trainer.engine.destroy)
     return trainer
 
 
-def _warm_up(trainer: BaselineTrainer, groups: list[Group]) -> None:
-    """On the very shapes that are timed, with one iteration of either kind."""
-    with mock.patch.object(trainer.engine.module, "grad_window", 1):
-        _time_groups(trainer, groups, lambda group: 2)
+def _own_ids(trainer: BaselineTrainer, groups: list[Group]) -> list[list[int]]:
+    launch = trainer.topology.launch
+    return [group.ids.reshape(launch.ranks, -1)[launch.rank].tolist() for group in groups]
 
 
-def _time_groups(trainer: BaselineTrainer, groups: list[Group], depth: Callable[[Group], int]) -> float:
-    topology, workers = trainer.topology, trainer.job.config.data.workers
-    own = [group.ids.reshape(topology.launch.ranks, -1)[topology.launch.rank].tolist() for group in groups]
+def _time_groups(trainer: BaselineTrainer, groups: list[Group]) -> float:
+    topology, workers, own = trainer.topology, trainer.job.config.data.workers, _own_ids(trainer, groups)
     loader: DataLoader = DataLoader(
         trainer.job.corpus,  # type: ignore[arg-type]
         batch_sampler=[own[0], *own],
@@ -165,5 +166,5 @@ def _time_groups(trainer: BaselineTrainer, groups: list[Group], depth: Callable[
     next(batches)  # The workers have started.
     start = synchronized_clock(topology)
     for batch, group in zip(batches, groups, strict=True):
-        trainer.micro_step(batch, depth(group))
+        trainer.micro_step(batch, group.depth)
     return synchronized_clock(topology) - start

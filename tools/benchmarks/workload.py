@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from hive_mega.checkpoint.pretrained import open_shape
 from hive_mega.config import Config, Request
 from hive_mega.data.encoding.sample import Encoding
 from hive_mega.data.encoding.tiling import choose_grid
 from hive_mega.data.preprocess.passes import preprocess
 from hive_mega.errors import UserError
+from hive_mega.job.starting_weights import shape_settings
 from hive_mega.model.retrofit import choose_blocks
 from hive_mega.planning.order import Lengths
 
@@ -26,7 +28,7 @@ MEDIAN_TEXT_SHARE = 1 / 5  # Of data.max_tokens. With its tiles, a paper-size sa
 
 SIZES: dict[str, dict[str, Any]] = {
     "paper": {"train.global_batch": 16},
-    # Llama 3.1 8B with the loop that a parent gets by default, at `small`'s depths, under the paper's encoder.
+    # Llama 3.1 8B with a parent's usual loop, at `small`'s depths, under the paper's encoder.
     "llama8b": {
         "model.backbone.family": "llama",
         "model.backbone.width": 4096,
@@ -88,15 +90,17 @@ class Workload:
         return Request.parse("paper", self.stage, overrides=self.overrides)
 
     def config(self) -> Config:
-        return self.request.config()
+        init = self.request.setting("model.init")
+        return self.request.config(shape_settings(self.request, open_shape(init)) if init else {})
 
     def changed(self, *overrides: str) -> "Workload":
         return Workload(self.stage, self.steps, (*self.overrides, *overrides))
 
 
-def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
+def add_workload_arguments(parser: argparse.ArgumentParser, sized: bool = True) -> None:
     add = parser.add_argument
-    add("--size", choices=SIZES, default="paper" if torch.cuda.is_available() else "sixth")
+    if sized:
+        add("--size", choices=SIZES, default="paper" if torch.cuda.is_available() else "sixth")
     add("--stage", type=int, choices=(1, 2, 3), default=3)
     add("--steps", type=int, default=2, help="timed optimizer steps")
     add("--input", nargs="+", help="real conversations, instead of drawn ones")
@@ -124,7 +128,9 @@ def create_workload(arguments: argparse.Namespace, folder: Path, samples: int | 
     config = workload.config()
     count = samples or config.train.global_batch * (arguments.steps + 1)
     inputs = arguments.input or [_write_conversations(folder, config, count, arguments.tokens)]
-    preprocess(inputs, folder / "data", Encoding.of(config), tokenizer=arguments.tokenizer)
+    preprocess(
+        inputs, folder / "data", Encoding.of(config), tokenizer=arguments.tokenizer or config.model.init
+    )
     return workload
 
 
