@@ -50,10 +50,10 @@ def train_plainly(world, config, kind=PlainHive):
     """Returns each step's loss and gradient norm, and the last weights."""
     model, corpus, train = kind(world.model, read_arrays(world.init)), world.corpus, config.train
     trained = {name: weight for name, weight in model.weights.items() if re.match(PARTS[train.parts], name)}
-    leaves, factors = model.weights, {}
+    leaves, lora = model.weights, {}
     if train.lora_rank:
-        factors = plain_factors(leaves, train.lora_rank, config.run.seed)
-        trained = {name: weight for name, weight in trained.items() if re.match(BESIDE_LORA, name)} | factors
+        lora = plain_factors(leaves, train.lora_rank, config.run.seed)
+        trained = {name: weight for name, weight in trained.items() if re.match(BESIDE_LORA, name)} | lora
     exempt = [
         name for name in trained if any(word in name for word in ("norm", "bias", "cls_token", "pos_embed"))
     ]
@@ -75,11 +75,11 @@ def train_plainly(world, config, kind=PlainHive):
         depths = draw_depths(config, step)
         for weight in trained.values():
             weight.grad = torch.zeros_like(weight)
-        model.weights = with_updates(leaves, factors, train)
+        model.weights = with_updates(leaves, lora, train)
         loss = mean_loss(model, [corpus[index] for index in ids], depths, config.run.seed, step)
         loss.backward()
         history.append((loss.item(), torch.nn.utils.clip_grad_norm_(trained.values(), train.clip).item()))
         optimizer.step()
         if step > 1:
             schedule.step()
-    return history, {name: weight.detach() for name, weight in (leaves | factors).items()}
+    return history, {name: weight.detach() for name, weight in (leaves | lora).items()}
