@@ -3,13 +3,16 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hive_mega.config import ModelConfig, Precision
 from hive_mega.errors import UserError
 from hive_mega.kernels.compiling import compile_in_place
 from hive_mega.kernels.decode import StreamedProducts
+from hive_mega.kernels.linear import ResidentLinear
 from hive_mega.kernels.resident import choose_products, make_resident, resident_layers, storage_dtype
 from hive_mega.model.hive import HiveModel
+from hive_mega.model.vocabulary import Vocabulary
 from hive_mega.model.weights import Weights
 
 # A block runs for under a millisecond, so checks count, and on a CPU so does a fused multiply-add.
@@ -18,6 +21,18 @@ COMPILER_OPTIONS: dict[str, Any] = {
     "assert_indirect_indexing": False,
     "cpp.enable_floating_point_contract_flag": "fast",
 }
+
+
+class StreamedHead(Vocabulary):
+    """In a small model the head is a fifth of all that a token reads."""
+
+    def __init__(self, weight: Tensor, products: StreamedProducts) -> None:
+        super().__init__(0, 0)
+        self.weight, self.product = weight, ResidentLinear(weight, products)  # type: ignore[assignment]
+        compile_in_place(self.product, COMPILER_OPTIONS)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.product(hidden).float()
 
 
 def choose_device(name: torch.device | str | None = None) -> torch.device:
@@ -40,10 +55,12 @@ def load_model(
     device = choose_device(device)
     precision = precision or ("bf16" if device.type == "cuda" else "fp32")
     products = choose_products(precision, device, compiled)
+    model = HiveModel.from_weights(config, weights, storage_dtype(precision), device)
+    model.eval().requires_grad_(False)
     if compiled and device.type == "cpu" and not products.is_fp8:
         products = StreamedProducts(products)
-    model = HiveModel.from_weights(config, weights, storage_dtype(precision), device)
-    make_resident(model.eval().requires_grad_(False), products)
+        model.head = StreamedHead(model.scorer.weight, products)
+    make_resident(model, products)
     for layer in resident_layers(model):
         layer.prepare(backward=False)
     if compiled:

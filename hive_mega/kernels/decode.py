@@ -43,7 +43,9 @@ class StreamedProducts(Products):
         self.many_rows = many_rows
 
     def prepare(self, matrix: Tensor) -> Operand:
-        return matrix, *self.many_rows.prepare(matrix)
+        """Most published weights are bf16 values, which are then read in half the bytes, with no rounding."""
+        narrow = matrix.bfloat16()
+        return narrow if narrow.to(matrix.dtype).equal(matrix) else matrix, *self.many_rows.prepare(matrix)
 
     def multiply(self, x: Operand, matrix: Operand, forward: bool) -> Tensor:
         [rows] = x

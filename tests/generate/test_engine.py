@@ -256,7 +256,7 @@ def test_compiled_decoding_computes_the_same_and_compiles_once(world, generator,
     with torch.compiler.set_stance("fail_on_recompile"):
         hidden += [batch.advance({0: token}, 3).hidden for token in (8, 9)]
     torch.testing.assert_close(
-        engine.model.vocabulary.logits(torch.cat(hidden)), expected[-3:], rtol=0, atol=1e-4
+        torch.cat([*map(engine.model.scorer.logits, hidden)]), expected[-3:], rtol=0, atol=1e-4
     )
 
 
