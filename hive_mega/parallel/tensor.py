@@ -1,6 +1,7 @@
 """Tensor parallelism, applied to the plain model from outside with Megatron-Core's mappings."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -51,6 +52,25 @@ class _OwnGradient(torch.autograd.Function):
         return gradient.clone(memory_format=torch.contiguous_format)
 
 
+class _Pooled(torch.autograd.Function):
+    """A sum over the ranks that each uses in its own way, so that the gradients add up too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _sum_of(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _sum_of(gradient, ctx.group), None
+
+
+def _sum_of(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    total = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
 class SplitVocabulary(VocabParallelEmbedding):
     def __init__(self, shard: Tensor, size: int, group: dist.ProcessGroup) -> None:
         rows, width = shard.shape
@@ -75,11 +95,6 @@ class SplitVocabulary(VocabParallelEmbedding):
 
 def split_model(model: HiveModel, splits: Mapping[str, Split], group: dist.ProcessGroup) -> None:
     """`splits` are the whole weights', by name. The parameters must already have their shards' shapes."""
-
-    def pool(x: Tensor) -> Tensor:
-        total = reduce_from_tensor_model_parallel_region(x.contiguous(), group)
-        return copy_to_tensor_model_parallel_region(total, group)
-
     in_rule = set(model.rule.modules() if model.rule else ())
     for name, module in list(model.named_modules()):
         if isinstance(module, Vocabulary):
@@ -87,5 +102,5 @@ def split_model(model: HiveModel, splits: Mapping[str, Split], group: dist.Proce
         elif isinstance(module, Splittable):
             first = next(split for path, split in splits.items() if path.startswith(f"{name}."))
             units = own_units(first, group.rank(), group.size())
-            module.share = Share(units.start, units.stop, group.size(), pool)
+            module.share = Share(units.start, units.stop, group.size(), lambda x: _Pooled.apply(x, group))
             model.set_submodule(name, Summed(module, group, copies_gradients=module in in_rule))

@@ -49,11 +49,11 @@ def check_at_paper_size(on_null_gpu, workload, gpus, batch=256):
     print("GiB at the peaks:", peaks.round(1), "as planned:", predicted.round(1))
     assert peaks.max() < CARD_GIB and predicted == pytest.approx(peaks, rel=0.1)
     if config.train.trains_backbone and config.parallel.tensor * config.parallel.pipeline == 1 < gpus:
-        check_overlap(watched.computing[-1])
+        check_overlap(watched.computing[-1], config.model.backbone.blocks)
     return watched
 
 
-def check_overlap(entries):
+def check_overlap(entries, blocks):
     """The first product need not wait for the last gather, nor the first reduction for the last product."""
     calls = [entry.call for entry in entries]
     products = [index for index, call in enumerate(calls) if call == Call.PRODUCT]
@@ -65,7 +65,7 @@ def check_overlap(entries):
     ]
     assert 0 < len(waits) < len(gathers) / 2
     assert calls.index(Call.REDUCE_SCATTER) < products[-1]
-    assert count(entries, COLLECTIVES) < 120
+    assert count(entries, COLLECTIVES) < 15 * blocks
 
 
 def check_layout(on_null_gpu, world, folder, ranks, settings, stage=3):

@@ -25,7 +25,7 @@ def train(world, run, arrangement, stage=3):
     [
         (layout(tensor=2, pipeline=2), layout(replicas=2, train__recompute="selective")),
         pytest.param(layout(tensor=4, train__recompute="full"), layout(tensor=3), marks=pytest.mark.long),
-        pytest.param(layout(), layout(replicas=2, tensor=2), marks=pytest.mark.long),
+        pytest.param(layout(tensor=2, compile=True), layout(replicas=2, tensor=2), marks=pytest.mark.long),
         pytest.param(layout(pipeline=3, parallel__placement="literal"), layout(), marks=pytest.mark.long),
     ],
 )
