@@ -76,6 +76,8 @@ def test_a_damaged_file_is_found_and_not_handed_on(world, run):
     assert_whole(world, fourth)
     with pytest.raises(DamagedCheckpoint):
         Checkpoint(third).verify()
+    shutil.copyfile(fourth / FROZEN, third / FROZEN)
+    assert_whole(world, third)
 
 
 def lack_hard_links():

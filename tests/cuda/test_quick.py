@@ -3,7 +3,13 @@
 import pytest
 import torch
 
+from hive_mega import Rule, register
+from hive_mega.config import BackboneConfig, ModelConfig
+from hive_mega.errors import UserError
+from hive_mega.generate.loading import load_model
 from hive_mega.kernels.attention import packed_attention
+from hive_mega.kernels.linear import Projection
+from hive_mega.model.fresh import fresh_weights
 from null_gpu import journal
 from null_gpu.journal import SYNCHRONISATIONS, Call
 from tests.cuda.checks import check_at_paper_size, check_layout
@@ -32,6 +38,29 @@ def plant_faults():
 
 def test_the_null_gpu_catches_planted_faults_and_sees_a_wait(on_null_gpu):
     assert on_null_gpu(plant_faults) == [1]
+
+
+def load_unaligned_layers():
+    @register
+    class Narrow(Rule):
+        def __init__(self, width):
+            super().__init__()
+            self.gate = Projection(width, 1)
+
+        def forward(self, state, proposal):
+            return proposal + self.gate(state)
+
+    for mlp_width, rule, layer in ((100, None, "mlp.fc is 200 x 32"), (64, "Narrow", "rule.gate is 1 x 32")):
+        backbone = BackboneConfig(width=32, heads=2, mlp_width=mlp_width, vocab_size=64)
+        config = ModelConfig(backbone=backbone, vision=None, rule=rule)
+        weights = fresh_weights(config, 1, 0, torch.device("cpu"))
+        load_model(config, weights, "bf16")
+        with pytest.raises(UserError, match=f"FP8 needs multiples of 16, but .*{layer}"):
+            load_model(config, weights, "fp8")
+
+
+def test_widths_that_fp8_cannot_multiply_are_refused_in_generation_and_in_a_rule(on_null_gpu):
+    on_null_gpu(load_unaligned_layers)
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,11 @@ import pytest
 import torch
 from deepspeed.utils import safe_get_full_fp32_param
 
-from benchmarks.baseline import BASELINES, BaselineTrainer, group_by_length
+from benchmarks.baseline import BASELINES, BaselineTrainer, check_comparable, group_by_length
 from hive_mega import HiveModel
 from hive_mega.cluster.launcher import Launch
 from hive_mega.config import Request
+from hive_mega.errors import UserError
 from hive_mega.job.preparation import prepare_job
 from hive_mega.parallel.topology import connect
 from hive_mega.planning.depths import draw_depths
@@ -17,6 +18,13 @@ from tests.support.ranks import run_ranks
 from tests.support.world import read_arrays
 
 DEPTH, RANKS, WEIGHT = 10, 2, "core.1.mlp.fc.weight"
+
+
+def test_lora_is_not_compared_with_baselines_that_train_in_full(world):
+    with_lora = world.config(3, {"train.lora_rank": 2})
+    check_comparable(with_lora, [])
+    with pytest.raises(UserError, match="the baselines have no LoRA"):
+        check_comparable(with_lora, ["zero1"])
 
 
 def job_of(world):

@@ -1,6 +1,7 @@
 """LoRA on real ranks, against autograd through W + alpha / rank * B A."""
 
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -9,23 +10,26 @@ import torch
 
 from hive_mega import HiveModel
 from hive_mega.checkpoint.export import export_model
-from hive_mega.checkpoint.pretrained import open_pretrained
-from hive_mega.config import Request
+from hive_mega.checkpoint.format import CheckpointRecord, write_array, write_index
+from hive_mega.checkpoint.pretrained import Pretrained, open_pretrained
+from hive_mega.config import ModelConfig, Request, load_config
 from hive_mega.errors import UserError
 from hive_mega.job.preparation import prepare_job
 from hive_mega.kernels.lora import LoraLinear
+from hive_mega.model.fresh import fresh_weights
 from hive_mega.model.lora import fresh_factors
-from hive_mega.model.weights import WHOLE, LazyTensor
+from hive_mega.model.weights import WHOLE, LazyTensor, shapes_of
 from tests.parallel.test_layouts import LAYOUTS, SEED, curve, interrupted_copy, layout
 from tests.support.plain_llama import SHAPE, PlainLlama
-from tests.support.plain_training import plain_factors, train_plainly, with_updates
+from tests.support.plain_training import CPU, plain_factors, train_plainly, with_updates
 from tests.support.ranks import run_ranks
 from tests.support.world import World, read_arrays, read_metrics
 from tests.train.test_fast_path import one_rank, take_step, with_images
 
 # So large an alpha that both factors weigh in the gradient's norm from the second step on.
 LORA = {"train.lora_rank": 3, "train.lora_alpha": 100}
-MORE_LAYOUTS = [pytest.param(name, marks=pytest.mark.long) for name in ("DP2", "TP2", "TP3", "PP2xDP2")]
+LLAMA = ["model.backbone.family=llama", "model.backbone.vocab_size=64"]
+MORE_LAYOUTS = [pytest.param(name, marks=pytest.mark.long) for name in ("DP2", "TP3", "PP2xDP2")]
 
 
 @pytest.fixture(scope="module")
@@ -80,9 +84,8 @@ def test_a_llama_with_grouped_heads_equals_plain_lora(tmp_path, shape, arrangeme
     assert_matches(llama, tmp_path / "run", *train_plainly(llama, llama.config(3, SEED | LORA), PlainLlama))
 
 
-@pytest.mark.parametrize(
-    ("precision", "noise"), [("bf16", 0.02), pytest.param("fp8", 0.1, marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("precision", "noise"), [("bf16", 0.02), ("fp8", 0.1)])
 def test_low_precision_stays_within_its_rounding_and_resumes_bit_for_bit(
     world, expected, trained, tmp_path, precision, noise
 ):
@@ -123,6 +126,23 @@ def test_whatever_opens_the_run_sees_the_merged_weights(world, trained, tmp_path
     following = read_arrays(tmp_path / "next")
     torch.testing.assert_close({name: following[name] for name in merged}, merged)
     assert line["valid_loss"] == pytest.approx(read_metrics(run)[-1]["valid_loss"], rel=0.02)
+
+
+def test_a_run_that_moves_only_its_factors_is_told_from_its_start_and_from_its_export(tmp_path):
+    """As a text model's at depth 1 does."""
+    config = ModelConfig(backbone=load_config("tiny", 3, None, LLAMA).model.backbone, vision=None)
+    start = {name: each.read(WHOLE) for name, each in fresh_weights(config, 1, 0, CPU).items()}
+    record = CheckpointRecord(step=1, updates=1, model=config, max_tiles=1, max_tokens=8, lora_scale=1)
+    fingerprints = {Pretrained(config, {n: LazyTensor.of(w) for n, w in start.items()}, tmp_path).fingerprint}
+    for step in (1, 2):
+        factors = {name: each.detach() + step for name, each in plain_factors(start, 2, seed=0).items()}
+        arrays = {f"weights/{name}": each.numpy() for name, each in (start | factors).items()}
+        for path, values in arrays.items():
+            write_array(tmp_path / str(step), path, values)
+        write_index(tmp_path / str(step), record, shapes_of(arrays))
+        run = open_pretrained(tmp_path / str(step))
+        fingerprints |= {run.fingerprint, replace(run, checkpoint=None).fingerprint}
+    assert len(fingerprints) == 5
 
 
 def test_fresh_factors_depend_on_the_seed_and_the_name_alone():

@@ -15,8 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hive_mega.config import FP8_ALIGNMENT
+from hive_mega.config import FP8_ALIGNMENT, Config
 from hive_mega.data.encoding.sample import Sample
+from hive_mega.errors import UserError
 from hive_mega.job.preparation import Job
 from hive_mega.kernels.linear import Projection
 from hive_mega.kernels.resident import storage_dtype
@@ -172,6 +173,11 @@ def group_by_length(job: Job, steps: Sequence[int], size: int) -> list[Group]:
         owed -= depth * int(tokens[members].sum())
         groups.append(Group(ids[members], depth))
     return groups
+
+
+def check_comparable(config: Config, baselines: Sequence[str]) -> None:
+    if baselines and config.train.lora:
+        raise UserError("the baselines have no LoRA; to run without them, end the command with --baselines")
 
 
 def speedups(ours: float, rates: dict[str, float]) -> dict[str, float]:

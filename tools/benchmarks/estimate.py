@@ -19,6 +19,7 @@ from benchmarks.baseline import (
     FP8_BASELINES,
     BaselineTrainer,
     Group,
+    check_comparable,
     group_by_length,
     speedups,
 )
@@ -75,6 +76,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         workload = create_workload(arguments, Path(folder), SAMPLES).changed(f"train.steps={SURVEYED_STEPS}")
         config = workload.config()
+        check_comparable(config, arguments.baselines)
         _refuse_unpriced(workload, arguments)
         steps = _typical_steps(prepare_job(workload.request, arguments.gpus), arguments.steps)
         log.info("tracing steps %s as one of %d null GPUs", steps, arguments.gpus)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.baseline import BASELINES, FP8_BASELINES, Baseline, speedups
+from benchmarks.baseline import BASELINES, FP8_BASELINES, Baseline, check_comparable, speedups
 from benchmarks.ranks import Ranks
 from benchmarks.turns import baseline_turn, level_cpu_kernels, our_turn, vacate_gpu
 from benchmarks.workload import Workload, add_workload_arguments, create_workload
@@ -71,6 +71,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         workload = create_workload(arguments, Path(folder))
         config = workload.config()
+        check_comparable(config, arguments.baselines)
         if arguments.baselines and any(
             config.train.global_batch % (arguments.ranks * rows) for rows in arguments.rows
         ):
