@@ -9,10 +9,11 @@ from typing import Any
 
 from hive_mega.api.process import borrowed_process
 from hive_mega.config import ORIGINS, Config, Request, describe_differences, flatten, settings_of
+from hive_mega.config.model import HUGINN
 from hive_mega.config.options import MAX_TASKS, PreprocessingOptions
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.encoding.sample import Encoding
-from hive_mega.data.encoding.tokenizer import Tokenizer
+from hive_mega.data.encoding.tokenizer import HUB_NAME, Tokenizer
 from hive_mega.data.format import NOTES, REPORT
 from hive_mega.data.preprocess.passes import Preprocessing
 from hive_mega.data.preprocess.pieces import Task
@@ -23,7 +24,7 @@ from hive_mega.paths import expanded
 
 log = logging.getLogger(__name__)
 
-TILE_KEYS = ("model.vision.tile_size", "model.vision.patch_size")
+TILE_KEYS = tuple(f"model.vision.{name}" for name in ("family", "tile_size", "patch_size", "merge"))
 USED_KEYS = (*TILE_KEYS, "data.max_tiles", "data.max_tokens", "model.init", "model.vision_init")
 
 
@@ -85,7 +86,8 @@ def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, s
     origins = {key: request.setting(key) for key in ORIGINS if request.own_recipe.get(key)}
     named = {key: name for key, name in origins.items() if name and Path(name).is_dir()} | {**request.given}
     own = tokenizer or named.get("data.tokenizer")
-    source = named.get("model.init") or (own if own and _is_our_model(Path(expanded(own))) else None)
+    source = named["model.init"] if "model.init" in named else _recipes_parent(request)
+    source = source or (own if own and _is_our_model(Path(expanded(own))) else None)
     encoder, dictated, suiting = named.get("model.vision_init"), {}, {}
     if encoder:
         from hive_mega.checkpoint.pretrained_encoder import encoder_settings, suiting_settings
@@ -107,6 +109,14 @@ def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, s
     if differences := describe_differences(tiles, settings_of(config)):
         raise UserError(f"the data would not fit {source or encoder}: its {differences}")
     return config, own or config.data.tokenizer
+
+
+def _recipes_parent(request: Request) -> str | None:
+    """Its `model.init`, if that is a name on the hub. Huginn's tiles and tokenizer are the recipe's own."""
+    name = request.setting("model.init") or ""
+    runs = [flatten(stage).get("run.dir") for stage in request.recipe.stages.values()]
+    is_on_hub = re.fullmatch(HUB_NAME, name) and name not in runs and not Path(name).parent.is_dir()
+    return name if is_on_hub and name != HUGINN else None
 
 
 def _is_our_model(folder: Path) -> bool:

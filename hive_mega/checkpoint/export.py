@@ -21,7 +21,7 @@ from hive_mega.checkpoint.pretrained import (
     Pretrained,
     open_for_inference,
 )
-from hive_mega.data.encoding.chat import HEADER_NAMES
+from hive_mega.data.encoding.huginn_chat import HEADER_NAMES
 from hive_mega.data.encoding.prompts import prompt_encoding
 from hive_mega.data.encoding.tokenizer import SPELLINGS, Tokenizer
 from hive_mega.errors import UserError

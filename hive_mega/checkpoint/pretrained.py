@@ -18,6 +18,7 @@ from hive_mega.checkpoint.format import (
 )
 from hive_mega.checkpoint.parents import PARENTS, parent_config, read_parent
 from hive_mega.config import ModelConfig
+from hive_mega.data.encoding.image_style import read_image_style
 from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.model.backbones import Huginn
 from hive_mega.model.hive import TELLING_WEIGHTS
@@ -80,7 +81,8 @@ def open_pretrained(source: str | Path) -> Pretrained:
             return Pretrained(config, weights, folder, max_tiles=max_tiles)
         if kind == Huginn.model_type:
             return Pretrained(config, Huginn(config.backbone).read_weights(stored), folder)
-        return Pretrained(*read_parent(config, stored), folder, is_parent=True)
+        max_tiles = read_image_style(folder, {}).max_tiles
+        return Pretrained(*read_parent(config, stored), folder, max_tiles=max_tiles, is_parent=True)
 
 
 @file_errors_explained()

@@ -11,12 +11,12 @@ from tqdm import tqdm
 
 from hive_mega.commands.arguments import add_recipe_arguments, read_request
 from hive_mega.config import REQUIRED, Config, Request
+from hive_mega.config.model import HUGINN
 from hive_mega.errors import UserError
 from hive_mega.paths import local_path
 from hive_mega.planning.layout import Layout
 
 MAX_DEVICES = 2**16
-HUGINN = "tomg-group-umd/huginn-0125"  # The defaults are its shape.
 COLUMNS = ("layout", "memory", "busy", "tokens/s", "to finish", "")
 
 

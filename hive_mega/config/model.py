@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from hive_mega.config.base import Settings
 from hive_mega.config.depth import PAPER_DEPTH, Depth
 
+HUGINN = "tomg-group-umd/huginn-0125"  # The defaults are its shape.
 Blocks = Annotated[PositiveInt, Field(le=256)]
 OuterBlocks = Annotated[NonNegativeInt, Field(le=256)]
 LLAMA_ONLY = ("key_heads", "head_width", "biases", "qk_norm", "tied", "rope_scaling")

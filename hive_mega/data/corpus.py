@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 from hive_mega.config import DataConfig
 from hive_mega.data.dataset import Dataset
 from hive_mega.data.encoding.sample import Encoding, Sample
+from hive_mega.data.encoding.style import describe_style_differences
 from hive_mega.data.encoding.tokenizer import Tokenizer
 from hive_mega.data.format import digest
 from hive_mega.errors import UserError
@@ -26,9 +28,8 @@ class Corpus:
         self._first_ids = np.cumsum([0, *map(len, self._sets)])
         self.tokenizer = self._sets[0].tokenizer
         encodings = [dataset.manifest.encoding for dataset in self._sets]
-        self.encoding = Encoding(
-            tile_size=encodings[0].tile_size,
-            tokens_per_tile=encodings[0].tokens_per_tile,
+        self.encoding = replace(
+            encodings[0],
             max_tiles=max(encoding.max_tiles for encoding in encodings),
             max_tokens=max(encoding.max_tokens for encoding in encodings),
         )
@@ -106,8 +107,11 @@ def _parse_mix(source: str) -> tuple[list[str], list[float] | None]:
 def _check_fits(dataset: Dataset, tokenizer: Tokenizer | None, encoding: Encoding, user: str) -> None:
     made, longest = dataset.manifest.encoding, int(dataset.lengths["tokens"].max())
     differences = []
-    if tokenizer and not _same(tokenizer, dataset.tokenizer):
-        differences.append(f"the tokenizer {_describe(dataset.tokenizer)}, not {_describe(tokenizer)}")
+    if tokenizer and not _same(tokenizer, own := dataset.tokenizer):
+        differences.append(f"the tokenizer {_describe(own)}, not {_describe(tokenizer)}")
+        differences += describe_style_differences(own.style, tokenizer.style)
+    if made.family != encoding.family:
+        differences.append(f"the tiling of {made.family}, not of {encoding.family}")
     if made.tile_size != encoding.tile_size:
         differences.append(f"a tile size of {made.tile_size}, not {encoding.tile_size}")
     if made.tokens_per_tile != encoding.tokens_per_tile:
@@ -122,7 +126,8 @@ def _check_fits(dataset: Dataset, tokenizer: Tokenizer | None, encoding: Encodin
 
 
 def _same(first: Tokenizer, second: Tokenizer) -> bool:
-    return first.content == second.content or first.fingerprint == second.fingerprint
+    is_copy = (first.content, first.style) == (second.content, second.style)
+    return is_copy or first.fingerprint == second.fingerprint
 
 
 def _describe(tokenizer: Tokenizer) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 
 from hive_mega.config import DataConfig
 from hive_mega.data.encoding.sample import Sample
+from hive_mega.data.encoding.style import ChatStyle
 from hive_mega.data.encoding.tokenizer import Tokenizer
 from hive_mega.data.format import (
     COLUMNS,
@@ -49,11 +50,13 @@ class Dataset:
         shard, position = self.manifest.shards[number], index - int(self._first_ids[number])
         expected = int(self.lengths["checksum"][index])
         columns = self._store.read(shard, lambda path: _read_columns(path, shard, position, expected))
-        return from_columns(columns).with_tiles(self.manifest.encoding.tile_size)
+        return from_columns(columns).with_tiles(self.manifest.encoding)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.parse(self._read_whole(self.manifest.tokenizer), self.manifest.tokenizer.name)
+        file, style = self.manifest.tokenizer, self.manifest.style
+        parsed = ChatStyle.parse(self._read_whole(style), f"{self.location}/{style.name}") if style else None
+        return Tokenizer.parse(self._read_whole(file), file.name, parsed)
 
     def bytes_in_window(self, window: int) -> int:
         """About the size of the shards that a shuffle window draws on, with a partial one at each end."""

@@ -11,12 +11,13 @@ import numpy as np
 import xxhash
 from pydantic import BaseModel, Field, PositiveInt
 
-from hive_mega.data.encoding.chat import Tokens
+from hive_mega.data.encoding.records import Tokens
 from hive_mega.data.encoding.sample import Encoding, StoredSample
+from hive_mega.data.encoding.style import STYLE_FILE
 from hive_mega.data.encoding.tiling import Grid
 from hive_mega.data.encoding.tokenizer import Tokenizer
 
-FORMAT_VERSION = 2  # Version 1 is the same, but never shares an image.
+FORMAT_VERSION = 3  # Version 2 knows only Huginn's template and our tiling, and 1 never shares an image.
 MANIFEST = "hive-dataset.json"
 MDS_INDEX = "index.json"
 LENGTHS = "lengths.npy"
@@ -35,7 +36,7 @@ LENGTH_ENTRY = np.dtype([("tokens", "<u4"), ("supervised", "<u4"), ("tiles", "<u
 
 
 class FileEntry(BaseModel):
-    name: Annotated[str, Field(pattern=r"^\w[\w.]*$")]
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
     size: PositiveInt
     digest: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
@@ -48,6 +49,7 @@ class Manifest(BaseModel):
     version: int
     encoding: Encoding
     tokenizer: FileEntry
+    style: FileEntry | None = None
     lengths: FileEntry
     shards: Annotated[list[ShardEntry], Field(min_length=1)]
 
@@ -65,13 +67,16 @@ def write_index(
     np.save(folder / LENGTHS, lengths)
     tokenizer.save(folder)
     manifest = Manifest(
-        version=FORMAT_VERSION,
+        version=FORMAT_VERSION
+        if tokenizer.style or encoding.family != "hive"
+        else 2,  # The oldest that fits.
         encoding=encoding,
         tokenizer=entry(tokenizer.file_name),
+        style=entry(STYLE_FILE) if tokenizer.style else None,
         lengths=entry(LENGTHS),
         shards=[_shard_entry(shard) for shard in shards],
     )
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1, exclude_defaults=True))
 
 
 def _shard_entry(shard: dict[str, Any]) -> ShardEntry:

@@ -93,6 +93,6 @@ def _answer(
     rows: list[tuple[Answer, ...]] = []
     for window in in_windows(share):
         stored = (each._replace(images=[*map(read_image, shown.images)]) for each, shown in window)
-        prompts = [each.with_tiles(generator.encoding.tile_size) for each in stored]
+        prompts = [each.with_tiles(generator.encoding) for each in stored]
         rows += zip(*(list(generator.answer_all(prompts, decoding)) for decoding in sweep), strict=True)
     return rows

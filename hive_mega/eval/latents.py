@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hive_mega.data.encoding.sample import Sample
-from hive_mega.data.encoding.tokenizer import SpecialIds, Tokenizer
+from hive_mega.data.encoding.tokenizer import Tokenizer
 from hive_mega.generate.batch import norm_diff
 from hive_mega.generate.decoding import STEADY_FACTOR, Decoding
 from hive_mega.generate.generator import Generator
@@ -38,17 +38,19 @@ def study_latents(generator: Generator, prompt: Sample, decoding: Decoding) -> d
 
 
 def _spell(token: int, tokenizer: Tokenizer) -> str:
-    if token in tokenizer.special:
-        return f"<{SpecialIds._fields[tokenizer.special.index(token)]}>"
-    return tokenizer.decode([token])
+    if token == tokenizer.special.image:
+        return IMAGE
+    return tokenizer.spellings.get(token, "").replace("|", "") or tokenizer.decode([token])
 
 
 def _tokens_to_follow(prompt: Sample, tokenizer: Tokenizer) -> dict[str, int]:
     ids = prompt.input_ids
     image = np.flatnonzero(ids == tokenizer.special.image)
+    ends = np.flatnonzero(ids == tokenizer.special.end_turn)  # Some templates end only answers with it.
+    asked = len(ends) and not (len(image) and ends[-1] < image[-1])
     return {
         **({"an image token": int(image[len(image) // 2])} if len(image) else {}),
-        "the question's last token": int(np.flatnonzero(ids == tokenizer.special.end_turn)[-1]) - 1,
+        **({"the question's last token": int(ends[-1]) - 1} if asked else {}),
         "the token that answers": len(ids) - 1,
     }
 

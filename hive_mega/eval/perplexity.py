@@ -55,7 +55,7 @@ class Perplexity:
         for place, document in self.passages:
             try:
                 parts = template.encode_document(document, encoding.max_tokens)
-                samples += [StoredSample(part, [], []).with_tiles(encoding.tile_size) for part in parts]
+                samples += [StoredSample(part, [], []).with_tiles(encoding) for part in parts]
             except BadRecord as fault:
                 skipped.append(Skipped(place, str(fault)))
         check_skips(self.max_skipped, len(self.passages) + len(self.unread) - len(skipped), skipped)

@@ -6,7 +6,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from more_itertools import chunked
 
@@ -62,13 +61,7 @@ class Generator:
 
     def encode(self, conversation: Conversation, images: Images = (), reply: str | None = None) -> Sample:
         """The prompt, as preprocessing would encode it. A whole `reply` may follow, as supervised tokens."""
-        prompt = encode_conversation(conversation, images, self.tokenizer, self.encoding)
-        if reply is None:
-            return prompt
-        ids = np.append(
-            prompt.input_ids, [*self.tokenizer.encode(reply.strip()), self.tokenizer.special.end_turn]
-        )
-        return Sample(ids, np.arange(len(ids)) >= len(prompt.input_ids), prompt.tiles)
+        return encode_conversation(conversation, images, self.tokenizer, self.encoding, reply)
 
     def ask(self, conversation: Conversation, images: Images = (), **settings: Any) -> Answer:
         [answer] = self.answer_all([self.encode(conversation, images)], Decoding.checked(**settings))

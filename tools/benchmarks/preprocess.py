@@ -111,12 +111,12 @@ def _plain_loop(file: Path, images: Path, output: Path, tokenizer: Tokenizer, en
             record = parse_row(row, folder, Columns())
             assert isinstance(record, Record), "--input must hold conversations"
             messages, sources = record.messages, record.images
-            paths, image_tokens = [source for source in sources if isinstance(source, Path)], []
+            paths, grids = [source for source in sources if isinstance(source, Path)], []
             contents = [path.read_bytes() for path in paths]
             for size in map(checked_size, contents):
                 grid = choose_grid(*size, max(1, encoding.max_tiles // len(paths)), encoding.tile_size)
-                image_tokens.append(grid.tiles * encoding.tokens_per_tile)
-            ids, mask = template.encode(messages, image_tokens, prompt=False)
+                grids.append(grid)
+            ids, mask = template.encode(messages, grids, encoding.tokens_per_tile, prompt=False)
             writer.write({"ids": ids.tobytes(), "mask": mask.tobytes(), "images": b"".join(contents)})
 
 

@@ -1,5 +1,7 @@
 """Why a row cannot be used, and the limits past which it is not even tried."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -22,6 +24,7 @@ class Reason(StrEnum):
     NO_ANSWER = "no answer"
     ANSWER_PAST_LIMIT = "no answer within max_tokens"
     PLACEHOLDERS = "placeholders do not match images"
+    TEMPLATE = "refused by the chat template"
     MISSING_IMAGE = "missing image"
     BROKEN_IMAGE = "broken image"
     IMAGE_TOO_LARGE = "image too large"
@@ -47,6 +50,15 @@ class BadRecord(Exception):
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
+
+
+@contextmanager
+def as_user_error() -> Iterator[None]:
+    """A row can be skipped, and a prompt cannot."""
+    try:
+        yield
+    except BadRecord as fault:
+        raise UserError(str(fault)) from None
 
 
 @dataclass(frozen=True)

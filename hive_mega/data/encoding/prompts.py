@@ -3,15 +3,25 @@
 import io
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from hive_mega.config import ModelConfig
-from hive_mega.data.encoding.faults import MAX_RECORD_BYTES
+from hive_mega.data.encoding.chat import ChatTemplate
+from hive_mega.data.encoding.faults import MAX_RECORD_BYTES, BadRecord, Reason, as_user_error
 from hive_mega.data.encoding.images import as_seen
-from hive_mega.data.encoding.records import USER
-from hive_mega.data.encoding.sample import Encoding, Sample, stored_prompt
+from hive_mega.data.encoding.records import USER, Turn, as_text
+from hive_mega.data.encoding.sample import (
+    Encoding,
+    Sample,
+    StoredSample,
+    as_sources,
+    check_length,
+    read_images,
+    stored_prompt,
+)
 from hive_mega.data.encoding.tokenizer import Tokenizer
 from hive_mega.errors import UserError
 
@@ -20,8 +30,11 @@ Images = Sequence[str | Path | bytes | Image.Image]
 
 
 def prompt_encoding(config: ModelConfig, max_tiles: int) -> Encoding:
-    tile_size, tokens = (config.vision.tile_size, config.vision.tokens_per_tile) if config.vision else (1, 0)
-    return Encoding(tile_size, tokens, max_tiles, config.backbone.context)
+    if not (vision := config.vision):
+        return Encoding(1, 0, max_tiles, config.backbone.context)
+    return Encoding(
+        vision.tile_size, vision.tokens_per_tile, max_tiles, config.backbone.context, vision.family
+    )
 
 
 def check_sight(images: Images, encoding: Encoding) -> None:
@@ -30,12 +43,65 @@ def check_sight(images: Images, encoding: Encoding) -> None:
 
 
 def encode_conversation(
-    conversation: Conversation, images: Images, tokenizer: Tokenizer, encoding: Encoding
+    conversation: Conversation,
+    images: Images,
+    tokenizer: Tokenizer,
+    encoding: Encoding,
+    reply: str | None = None,
 ) -> Sample:
     check_sight(images, encoding)
     turns = [(USER, conversation)] if isinstance(conversation, str) else conversation
-    files = [_as_file(image) if isinstance(image, Image.Image) else image for image in images]
-    return stored_prompt(turns, files, tokenizer, encoding).with_tiles(encoding.tile_size)
+    return stored_prompt(turns, _as_files(images), tokenizer, encoding, reply).with_tiles(encoding)
+
+
+def render_conversation(
+    messages: Sequence[Turn], tokenizer: Tokenizer, /, prompt: bool = True, **variables: Any
+) -> str:
+    """The template's text, with a token for each image. A special token in a turn is escaped."""
+    with as_user_error():
+        if not messages:
+            raise BadRecord(Reason.NO_CONVERSATION)
+        return ChatTemplate(tokenizer).chat.render([*map(_checked, messages)], prompt, variables)
+
+
+def is_rendered(text: str, tokenizer: Tokenizer) -> bool:
+    """Whether it starts as the template's text does."""
+    rendered = render_conversation([{"role": USER, "content": "Why?"}], tokenizer)
+    special = tuple(each for each in tokenizer.spellings.values() if rendered.startswith(each))
+    return text.startswith(special or (rendered.partition("Why?")[0] or rendered, "System: "))
+
+
+def encode_rendered(text: str, images: Images, tokenizer: Tokenizer, encoding: Encoding) -> Sample:
+    """What `render_conversation` gave, as training would encode it."""
+    check_sight(images, encoding)
+    with as_user_error():
+        files, grids = read_images(as_sources(_as_files(images)), tokenizer, encoding)
+        text = as_text(text, keep_spaces=True)
+        tokens = ChatTemplate(tokenizer).chat.encode_rendered(text, grids, encoding.tokens_per_tile)
+    check_length(tokens, encoding)
+    return StoredSample(tokens, files, grids).with_tiles(encoding)
+
+
+def _checked(turn: Turn) -> Turn:
+    match turn:
+        case {"role": str(), "content": str()}:
+            return turn
+        case {"role": str(), "content": [*parts]}:
+            return {**turn, "content": [*map(_checked_part, parts)]}
+    raise BadRecord(Reason.MALFORMED, "a turn needs a role, and content that is text or a list of parts")
+
+
+def _checked_part(part: Any) -> dict[str, str]:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image" | "image_url"}:
+            return {"type": "image"}
+    raise BadRecord(Reason.MALFORMED, f"a part of a turn is neither text nor an image: {part!r}")
+
+
+def _as_files(images: Images) -> list[str | Path | bytes]:
+    return [_as_file(image) if isinstance(image, Image.Image) else image for image in images]
 
 
 def _as_file(image: Image.Image) -> bytes:

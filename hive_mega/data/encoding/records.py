@@ -1,9 +1,11 @@
 """What a row comes to, whatever its layout: a conversation with its images, or a plain document."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from hive_mega.data.encoding.faults import BadRecord, Reason
 
@@ -14,6 +16,7 @@ ROLES = {
     **dict.fromkeys(("user", "human"), USER),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "huginn"), ASSISTANT),
 }
+Turn = Mapping[str, Any]  # As in transformers: a role, and content that is text or a list of parts.
 
 
 class Message(NamedTuple):
@@ -35,6 +38,11 @@ class Document(NamedTuple):
     ends: bool = True  # Or else the next row goes on with it.
     is_file: bool = False
     unused: tuple[str, ...] = ()
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray
+    supervised: np.ndarray
 
 
 def make_message(role: Any, text: Any) -> Message:

@@ -17,6 +17,12 @@ import sentencepiece
 import tokenizers
 from more_itertools import flatten, intersperse
 
+from hive_mega.console import BarIfSlow
+from hive_mega.data.encoding.faults import BadRecord, Reason
+from hive_mega.data.encoding.markup import Markup
+from hive_mega.data.encoding.parent_chat import ParentChat
+from hive_mega.data.encoding.style import SETTINGS_FILES, STYLE_FILE, ChatStyle, read_style
+from hive_mega.data.encoding.tiling import Grid
 from hive_mega.errors import UserError
 from hive_mega.paths import expanded
 
@@ -32,11 +38,21 @@ class SpecialIds(NamedTuple):
     image_end: int
 
 
+class ParentIds(NamedTuple):
+    """Those of `SpecialIds` that a parent has a use for. Several may be one token."""
+
+    begin_text: int
+    end_text: int
+    end_turn: int
+    image: int
+
+
 SPELLINGS = tuple(f"<|{name}|>" for name in SpecialIds._fields)
 # Huginn never trained the three ids that the image tokens take.
 HUGINN_IDS = SpecialIds(65504, 65505, 65506, 65507, 65508, 65510, 65511, 65512)
 HUGINN_VOCAB_SIZE = 65536
 
+HUB_NAME = r"\w[\w.-]*/[\w.-]+"
 TRAINED_VOCAB_SIZE = 512
 TRAINED_ALPHABET_SIZE = 96
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # What a part of a character decodes to.
@@ -46,6 +62,9 @@ SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece would read it as a sp
 
 class Tokenizer(ABC):
     file_name: ClassVar[str]
+    special: SpecialIds | ParentIds
+    style: ChatStyle | None = None  # None is Huginn's.
+    chat: ParentChat | None = None
 
     def __init__(self, content: bytes, size: int, own_specials: Mapping[str, int]) -> None:
         self.content = content
@@ -55,25 +74,35 @@ class Tokenizer(ABC):
             self.special = HUGINN_IDS
         self.vocab_size = max(size, max(self.special) + 1)
         self.stop_ids: Sequence[int] = (self.special.begin_text, self.special.end_text, self.special.end_turn)
+        self.spellings = dict(zip(self.special, SPELLINGS, strict=True))
+        self.first_id: int | None = self.special.begin_text  # What plain text starts with.
         self._own_size = size
         self._kept, self._lost = set[str](), set[str]()
 
     @staticmethod
     def load(source: str | Path) -> "Tokenizer":
-        """Open a tokenizer file, a folder that holds one, or a hub name."""
+        """Open a tokenizer file, or a folder or hub name, which may bring a chat template too."""
         path = Path(expanded(source))
-        if path.is_dir():
-            file = _file_in(path)
-            if file is None:
-                raise UserError(f"{path} holds no tokenizer.json or tokenizer.model")
-        else:
-            file = path if path.is_file() else _download(str(source))
-        return Tokenizer.parse(file.read_bytes(), str(file))
+        if path.is_file():
+            return Tokenizer.parse(path.read_bytes(), str(path))
+        file = _file_in(path if path.is_dir() else _download(str(source)))
+        if file is None:
+            raise UserError(f"{path} holds no tokenizer.json or tokenizer.model")
+        return Tokenizer.parse(file.read_bytes(), str(file), read_style(file.parent))
 
     @staticmethod
-    def parse(content: bytes, name: str) -> "Tokenizer":
+    def parse(content: bytes, name: str, style: ChatStyle | None = None) -> "Tokenizer":
+        if style and not name.endswith(".json"):
+            raise UserError(
+                f"{name} has a chat template of its own, which needs a tokenizer.json beside it; "
+                "AutoTokenizer's save_pretrained writes one"
+            )
         try:
+            if style:
+                return _Parent(content, style)
             return (_HuggingFace if name.endswith(".json") else _SentencePiece)(content)
+        except BadRecord as fault:
+            raise UserError(f"the chat template of {name} cannot be used: {fault.detail}") from None
         except Exception:  # `tokenizers` raises nothing more specific.
             raise UserError(f"{name} is neither a tokenizer.json nor a SentencePiece model") from None
 
@@ -112,10 +141,14 @@ class Tokenizer(ABC):
     def save(self, folder: str | Path) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, self.file_name).write_bytes(self.content)
+        if self.style:
+            Path(folder, STYLE_FILE).write_text(self.style.model_dump_json(indent=1), encoding="utf-8")
 
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self._canonical()).hexdigest()[:16]
+        return hashlib.sha256(
+            self._canonical() + (self.style.canonical() if self.style else b"")
+        ).hexdigest()[:16]
 
     @cached_property
     def _keeps_ascii(self) -> bool:
@@ -124,7 +157,7 @@ class Tokenizer(ABC):
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens and without ids past the vocabulary."""
-        return self._decode([i for i in map(int, ids) if i < self._own_size and i not in self.special])
+        return self._decode([i for i in map(int, ids) if i < self._own_size and i not in self.spellings])
 
     def lost_characters(self, text: str) -> set[str]:
         """Those that it drops, or has no token for."""
@@ -176,6 +209,40 @@ class _HuggingFace(Tokenizer):
         return json.dumps(deciding, sort_keys=True).encode()
 
 
+class _Parent(_HuggingFace):
+    """With its own special tokens and template. Its vocabulary does not grow."""
+
+    def __init__(self, content: bytes, style: ChatStyle) -> None:
+        super().__init__(content)
+        self.style, model, named = style, self._model, style.named_tokens
+        opening = model.encode("a").special_tokens_mask[:1] == [1]
+        first_id = model.encode("a").ids[0] if opening else None
+        model.post_processor = None  # It may trim the spans of tokens.
+        _add_tokens(model, style)
+        self.vocab_size = self._own_size = max(model.get_vocab().values()) + 1
+        added = model.get_added_tokens_decoder()
+        self.spellings = {i: token.content for i, token in added.items() if token.special}
+        ids = {text: i for i, text in self.spellings.items()}
+        if style.images.family != "hive" and style.images.token not in ids:
+            raise BadRecord(
+                Reason.TEMPLATE, f"its image token, {style.images.token}, is not in the vocabulary"
+            )
+        image = ids.get(style.images.token, self.vocab_size)
+        self.spellings[image] = style.images.token
+
+        begin, end = (ids.get(named.get(name, "")) for name in ("bos_token", "eos_token"))
+        self.first_id = first_id if style.adds_bos is None else begin if style.adds_bos else None
+        self.chat = ParentChat(style, Markup(model, self.spellings), image, self.first_id)
+        stops = [each for each in (self.chat.end_turn, end, *style.stop_ids) if each is not None]
+        if not stops:
+            raise BadRecord(
+                Reason.TEMPLATE, "it ends a turn with no special token, and there is no eos_token"
+            )
+        self.stop_ids = tuple(dict.fromkeys(stops))
+        end = stops[0] if end is None else end
+        self.special = ParentIds(end if begin is None else begin, end, stops[0], image)
+
+
 class _SentencePiece(Tokenizer):
     file_name = "tokenizer.model"
 
@@ -200,6 +267,21 @@ class _SentencePiece(Tokenizer):
 FILE_NAMES = (_HuggingFace.file_name, _SentencePiece.file_name)
 
 
+def _add_tokens(model: tokenizers.Tokenizer, style: ChatStyle) -> None:
+    """Those that transformers adds or makes special. The tokens of images are special in any case."""
+    own = {token.content: token for token in model.get_added_tokens_decoder().values()}
+    new = [token for token in style.added_tokens if token.content not in own]
+    model.add_tokens([tokenizers.AddedToken(**token.model_dump()) for token in new])
+    special = {token.content for token in style.added_tokens if token.special}
+    images = style.images.spell(Grid(8, 8))
+    for token in own.values():
+        if not token.special and (
+            token.content in special or (re.fullmatch("<.+>", token.content) and token.content in images)
+        ):
+            token.special = True
+            model.add_special_tokens([token])
+
+
 def _keep_unmatched_text(step: dict[str, Any]) -> None:
     """Huginn's drops what its pattern does not match, such as combining marks. Other text keeps its ids."""
     if (step.get("type"), step.get("behavior"), step.get("invert")) == ("Split", "Removed", True):
@@ -219,16 +301,15 @@ def _file_in(folder: Path) -> Path | None:
 
 
 def _download(name: str) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or name.endswith((".json", ".model")):
+    if not re.fullmatch(HUB_NAME, name) or name.endswith((".json", ".model")):
         raise UserError(f"the tokenizer {name} does not exist")
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import snapshot_download
 
-    for file_name in FILE_NAMES:
-        try:
-            return Path(hf_hub_download(name, file_name))
-        except Exception as error:  # The types differ between releases of the hub's client.
-            failure = type(error).__name__
-    raise UserError(
-        f"the tokenizer {name} is no file or folder, and the hub does not give it ({failure}); "
-        "name a local copy with data.tokenizer=PATH"
-    )
+    try:
+        files = [*FILE_NAMES, *SETTINGS_FILES]
+        return Path(snapshot_download(name, allow_patterns=files, tqdm_class=BarIfSlow))
+    except Exception as error:  # The types differ between releases of the hub's client.
+        raise UserError(
+            f"the tokenizer {name} is no file or folder, and the hub does not give it "
+            f"({type(error).__name__}); name a local copy with data.tokenizer=PATH"
+        ) from None

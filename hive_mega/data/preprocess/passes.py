@@ -21,8 +21,8 @@ from more_itertools import partition
 from tqdm import tqdm
 
 from hive_mega.config.options import PreprocessingOptions
-from hive_mega.data.encoding.chat import HEADER_NAMES
 from hive_mega.data.encoding.faults import SkipLimit
+from hive_mega.data.encoding.huginn_chat import HEADER_NAMES
 from hive_mega.data.encoding.records import PLACEHOLDER, Document, Record
 from hive_mega.data.encoding.sample import Encoding
 from hive_mega.data.encoding.tokenizer import Tokenizer
@@ -163,7 +163,14 @@ class Preprocessing:
             path, status = file.path.resolve(), file.path.stat()
             files.append((path, status.st_size, status.st_mtime_ns, replace(file, path=path)))
         holds_out = self.options.valid_share > 0
-        deciding = (FORMAT_VERSION, files, holds_out, self.encoding, self.tokenizer.content)
+        deciding = (
+            FORMAT_VERSION,
+            files,
+            holds_out,
+            self.encoding,
+            self.tokenizer.content,
+            self.tokenizer.style,
+        )
         return digest(ascii(deciding).encode())[:16]
 
 

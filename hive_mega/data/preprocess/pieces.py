@@ -164,7 +164,7 @@ class _PieceWriter:
 
     def _talk(self, number: int, record: Record) -> Entry:
         whole = encode_record(record, self.maker.template, self.encoding, self._measure)
-        sample = whole.shortened(self.encoding.max_tokens, self.maker.tokenizer.special.image_end)
+        sample = whole.shortened(self.encoding, self.maker.tokenizer.special.image)
         if len(sample.tokens.ids) < len(whole.tokens.ids):
             self._note(number, CUT, f"from {len(whole.tokens.ids)} to {len(sample.tokens.ids)} tokens")
         if not self.maker.holds_out:

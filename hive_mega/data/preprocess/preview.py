@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.encoding.sample import Sample
-from hive_mega.data.encoding.tokenizer import SPELLINGS, Tokenizer
+from hive_mega.data.encoding.tokenizer import Tokenizer
 
 SAMPLES = 6
 WIDTH, MARGIN, TILE, GAP, LINE = 1100, 16, 168, 6, 24
@@ -57,7 +57,7 @@ def _typeset(sample: Sample, tokenizer: Tokenizer, y: int) -> Iterator[tuple[int
 
 
 def _runs(sample: Sample, tokenizer: Tokenizer) -> Iterator[tuple[str, str, bool]]:
-    spellings = dict(zip(tokenizer.special, SPELLINGS, strict=True))
+    spellings = tokenizer.spellings
     tokens = zip(sample.input_ids.tolist(), sample.supervised.tolist(), strict=True)
     for (spelling, supervised), run in groupby(tokens, lambda token: (spellings.get(token[0]), token[1])):
         ids = [token for token, _ in run]

@@ -123,9 +123,9 @@ def test_no_cut_splits_an_image_or_loses_the_answer(tokenizer):
     for limit in range(1, len(whole.tokens.ids) + 1):
         if limit <= first_answer:
             with pytest.raises(BadRecord, match="no answer within"):
-                whole.shortened(limit, tokenizer.special.image_end)
+                whole.shortened(Encoding(16, 4, 6, limit), tokenizer.special.image)
             continue
-        sample = whole.shortened(limit, tokenizer.special.image_end).with_tiles(16)
+        sample = whole.shortened(Encoding(16, 4, 6, limit), tokenizer.special.image).with_tiles(ENCODING)
         assert len(sample.input_ids) <= limit
         assert sample.supervised.sum() == whole.tokens.supervised[:limit].sum()
         assert (sample.input_ids == tokenizer.special.image).sum() == 4 * len(sample.tiles)
@@ -134,7 +134,7 @@ def test_no_cut_splits_an_image_or_loses_the_answer(tokenizer):
 def test_a_prompt_is_the_start_of_the_training_sample(tokenizer):
     images = [encoded(noise(0)), encoded(noise(1, 12, 12))]
     record = Record([Message("user", "<image>\n<image>\nWhat?"), Message("assistant", "red")], images)
-    trained = encode_record(record, ChatTemplate(tokenizer), ENCODING).with_tiles(16)
+    trained = encode_record(record, ChatTemplate(tokenizer), ENCODING).with_tiles(ENCODING)
     for question in ("What?", "<image>What?", "What? <image><image>"):
         prompt = encode_conversation([("user", question)], images, tokenizer, ENCODING)
         np.testing.assert_array_equal(prompt.input_ids, trained.input_ids[: trained.supervised.argmax()])
