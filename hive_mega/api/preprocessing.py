@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hive_mega.api.process import borrowed_process
-from hive_mega.config import ORIGINS, Config, Request, describe_differences, flatten, settings_of
+from hive_mega.config import ORIGINS, Config, Request, describe_differences, settings_of
 from hive_mega.config.model import HUGINN
 from hive_mega.config.options import MAX_TASKS, PreprocessingOptions
 from hive_mega.data.corpus import Corpus
@@ -92,7 +92,7 @@ def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, s
     if encoder:
         from hive_mega.checkpoint.pretrained_encoder import encoder_settings, suiting_settings
 
-        dictated = flatten(encoder_settings(encoder), "model.vision.")
+        dictated = encoder_settings(encoder, with_weights=False)
         suiting = suiting_settings(request, dictated)
     if source:
         from hive_mega.checkpoint.pretrained import open_shape

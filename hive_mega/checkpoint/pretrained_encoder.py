@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -10,7 +11,7 @@ from timm.layers import resample_abs_pos_embed
 
 from hive_mega.checkpoint.files import faults_named, fetch, read_settings, read_tensors
 from hive_mega.checkpoint.parents.vision import VLMS, lent_weights, vision_settings
-from hive_mega.config import Request, VisionConfig, settings_of, spread_taps
+from hive_mega.config import Request, VisionConfig, flatten, settings_of, spread_taps
 from hive_mega.errors import UserError
 from hive_mega.model.encoder import create_encoder
 from hive_mega.model.vision import ENCODER
@@ -19,9 +20,12 @@ from hive_mega.model.weights import WHOLE, LazyTensor, Weights, check_weights
 NOT_LENT = {"family", "merge", "tile_size", "taps"}
 
 
-def encoder_settings(source: str) -> dict[str, Any]:
+def encoder_settings(source: str, with_weights: bool = True) -> dict[str, Any]:
     """The `model.vision.*` settings that these weights dictate."""
-    folder = fetch(source)
+    return flatten(_vision_section(source, fetch(source, with_weights)), "model.vision.")
+
+
+def _vision_section(source: str, folder: Path) -> dict[str, Any]:
     settings = read_settings(folder)
     if str(settings.get("model_type")) in VLMS:
         with faults_named(source):

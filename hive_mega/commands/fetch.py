@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = read_request(arguments).config()
+    config = read_request(arguments).outline()
     from hive_mega.checkpoint.pretrained import open_pretrained
     from hive_mega.checkpoint.pretrained_encoder import encoder_settings
     from hive_mega.data.encoding.tokenizer import Tokenizer

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     request = read_request(arguments)
-    config = request.config()
+    config = request.outline()
     for name in ("nodes", "gpus_per_node", "memory_gb", "node_gbps", "network_gbps", "tflops"):
         if (value := getattr(arguments, name)) is not None and not 0 < value < 1e6:
             raise UserError(f"--{name.replace('_', '-')} must be positive and below a million")
@@ -91,10 +91,19 @@ def run(arguments: argparse.Namespace) -> None:
 def _shape(request: Request) -> dict[str, Any]:
     """Of the weights to start from. A plan downloads at most their settings."""
     from hive_mega.checkpoint.pretrained import open_shape
+    from hive_mega.checkpoint.pretrained_encoder import encoder_settings, suiting_settings
     from hive_mega.job.starting_weights import shape_settings
 
     source = request.setting("model.init")
-    return {} if source in (None, REQUIRED, HUGINN) else shape_settings(request, open_shape(source))
+    shape = {} if source in (None, REQUIRED, HUGINN) else shape_settings(request, open_shape(source))
+    encoder = request.setting("model.vision_init")
+    if encoder and "model.vision_init" in {
+        *request.given,
+        *request.own_recipe,
+    }:  # A shipped recipe fits its own.
+        lent = encoder_settings(encoder, with_weights=False)
+        shape = suiting_settings(request, lent) | lent | shape
+    return shape
 
 
 def _launch_command(arguments: argparse.Namespace, config: Config, layout: Layout) -> str:

@@ -63,6 +63,13 @@ class Request:
         """What weights or a run's past dictate beats the recipe, and the user beats both."""
         return config_from({**self._from_recipe, **(inherited or {}), **self.given})
 
+    def outline(self) -> Config:
+        """Before pretrained weights are opened: the user's tiles and taps need fit only their encoder."""
+        if not (self.setting("model.init") or self.setting("model.vision_init")):
+            return self.config()
+        others = {key: value for key, value in self.given.items() if not key.startswith("model.vision.")}
+        return replace(self, given=others).config()
+
     def setting(self, key: str) -> Any:
         """A text that the user or the recipe gives, before the others are known."""
         return self.given.get(key, self._from_recipe.get(key))

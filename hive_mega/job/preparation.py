@@ -119,7 +119,7 @@ def prepare_job(request: Request, ranks: int) -> Job:
     run.check_writable()
     if past := find_past(run, request):
         request = past.with_recipe_edits(request)
-    config = past.config(request, ranks) if past else request.config()
+    config = past.config(request, ranks) if past else request.outline()
     if config.data.train is None:
         raise UserError("data.train=DATA and run.dir=RUN are both needed")
     corpus = Corpus(config.data.train, config.data)

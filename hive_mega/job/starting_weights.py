@@ -38,7 +38,7 @@ def open_init(source: str | None) -> Pretrained | None:
 
 def shape_settings(request: Request, init: Pretrained) -> dict[str, Any]:
     """What its weights dictate. A parent leaves the user to choose the layers that loop, and the taps."""
-    chosen, config = {*request.given, *request.own_recipe}, request.config()
+    chosen, config = {*request.given, *request.own_recipe}, request.outline()
     if init.is_parent:
         keys = [key for key in STACKS if f"model.backbone.{key}" in chosen]
         try:
@@ -63,7 +63,7 @@ def fitted_config(request: Request, init: Pretrained | None, defaults: dict[str,
             )
         dictated["model.vision_init"] = None
     elif encoder := request.setting("model.vision_init"):
-        dictated |= flatten(encoder_settings(encoder), "model.vision.")
+        dictated |= encoder_settings(encoder)
         defaults = defaults | suiting_settings(request, dictated)
     config = request.config(defaults | dictated)
     if {*config.model.vision.taps} <= {*dictated.get(TAPS, ())}:

@@ -74,10 +74,8 @@ class PackedPass:
     def _vision(self) -> list[Tensor]:
         vision = self.model.vision
         assert vision is not None
-        tiles = self.tensors.tiles
-        # A lone tile goes twice, since a size of one would be compiled apart.
-        visual_tokens, patches = vision(tiles if len(tiles) > 1 else tiles.expand(2, -1, -1, -1))
-        outputs = [visual_tokens[: len(self.tensors.image_rows)]]
+        visual_tokens, patches = vision(self.tensors.tiles)
+        outputs = [visual_tokens]
         for trained in (False, True):
             with torch.set_grad_enabled(trained and torch.is_grad_enabled()):
                 merged = [

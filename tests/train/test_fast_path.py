@@ -115,6 +115,11 @@ def check_compiled(world, precision, recompute, least_cosine):
         graphs = counters["stats"]["unique_graphs"]
         for count, depths in ((3, [2, 40, 3]), (6, [9, 1, 1, 5, 12, 7]), (1, [3])):
             take_step(training, with_images(world, count), depths)
+        encoder, encoded = training.trainer.sharded.model.vision.encoder, []
+        encoder.patch_embed.register_forward_pre_hook(lambda _, inputs: encoded.append(len(inputs[0])))
+        tiles = world.corpus.lengths(np.arange(len(world.corpus))).tiles
+        take_step(training, np.flatnonzero(tiles == 1)[:1], [3])
+        assert encoded == [1]
         assert counters["stats"]["unique_graphs"] == graphs, "it recompiled"
         assert not counters["graph_break"], list(counters["graph_break"])
 
