@@ -1,6 +1,7 @@
 """Download the models and the tokenizer that a stage names, for compute nodes without internet."""
 
 import argparse
+from collections.abc import Callable
 
 from hive_mega.commands.arguments import add_recipe_arguments, read_request
 from hive_mega.config import REQUIRED
@@ -17,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     from hive_mega.data.encoding.tokenizer import Tokenizer
 
     # Each is opened as training will open it, so an incomplete or unsuitable one shows now.
-    sources = {
+    sources: dict[str, tuple[str | None, Callable[[str], object]]] = {
         "data.tokenizer": (config.data.tokenizer, Tokenizer.load),
         "model.vision_init": (config.model.vision_init, encoder_settings),
         "model.init": (config.model.init, open_pretrained),

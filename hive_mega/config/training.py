@@ -28,7 +28,7 @@ class ModelSection(Settings):
         description="A run, a checkpoint, or a pretrained model's folder or hub name; none starts fresh.",
     )
     vision_init: str | None = Field(
-        None, description="The encoder's timm hub name or folder, for a model.init that has none."
+        None, description="A timm ViT or a VLM, whose encoder serves a model.init that has none."
     )
     rule: str | None = Field(
         None, description="A registered class that makes the next state; none is HIVE's."

@@ -41,7 +41,7 @@ def check_at_paper_size(on_null_gpu, workload, gpus, batch=256):
     steps = varied_steps(Corpus(config.data.train, config.data), gpus)
     [watched] = on_null_gpu(watch_steps, workload.request, [*steps, 1], True, among=gpus)
     check_every_step(watched)
-    # Tokens and samples, or tiles and patches. A width that is left open would rule out wide loads.
+    # Tokens and samples. A width that is left open would rule out wide loads.
     assert watched.most_symbols == 2 * config.compile
     if not config.train.offload:  # One wait for the loss and the norm, and one for the step's time.
         assert {count(entries, SYNCHRONISATIONS) for entries in watched.steps} == {2}

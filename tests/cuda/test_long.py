@@ -108,6 +108,13 @@ def test_a_llamas_ranks_agree_on_their_collectives(on_null_gpu, llama, tmp_path,
     check_layout(on_null_gpu, llama, tmp_path, ranks, settings, stage)
 
 
+def test_a_vlms_encoder_compiles_whole_and_fits_as_planned(on_null_gpu, tmp_path):
+    """Without a class token, as SmolVLM's, and with the norms of InternVL's larger one."""
+    encoder = "encoder=vit_base_patch16_siglip_512 mlp_width=2560 activation=gelu_tanh norm=rms"
+    settings = [f"model.vision.{each}" for each in f"{encoder} qk_norm=true final_norm=true".split()]
+    check_at_paper_size(on_null_gpu, drawn_workload("paper", 3, tmp_path, 512, *settings), 64)
+
+
 def knowing_the_gate(function, *arguments):
     import_module("examples.gated_state")
     return function(*arguments)
