@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hive_mega.api.process import borrowed_process
-from hive_mega.config import ORIGINS, Config, Request, describe_differences, settings_of
+from hive_mega.config import ORIGINS, Config, Request, describe_differences, flatten, settings_of
 from hive_mega.config.model import HUGINN
 from hive_mega.config.options import MAX_TASKS, PreprocessingOptions
 from hive_mega.data.corpus import Corpus
