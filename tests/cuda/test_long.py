@@ -80,7 +80,7 @@ def test_with_lora_the_papers_model_fits_one_gpu_without_offload(on_null_gpu, pa
         (8, 3, {"precision": "fp8", "parallel.tensor": 2, "parallel.pipeline": 2}),
         (2, 3, COMPILED_BF16 | {"parallel.pipeline": 2}),
         (4, 3, {"precision": "fp8_te", "parallel.pipeline": 2}),
-        (4, 3, {"precision": "fp8_te", "parallel.tensor": 2, "train.lora_rank": 3}),
+        (2, 3, {"precision": "fp8_te", "parallel.tensor": 2, "train.lora_rank": 3}),
     ],
     ids=str,
 )
