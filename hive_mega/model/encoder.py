@@ -41,6 +41,7 @@ def create_encoder(config: VisionConfig) -> timm.models.VisionTransformer:
         encoder = None
     if not isinstance(encoder, timm.models.VisionTransformer):
         raise UserError(f"model.vision.encoder={config.encoder} is not one of timm's plain ViTs")
+    encoder.patch_embed.register_forward_hook(_patch_by_patch)
     # Only the blocks' outputs are read, so what follows them would be dead weight.
     for name in ("norm", "fc_norm", "attn_pool"):
         setattr(encoder, name, nn.Identity())
@@ -51,3 +52,8 @@ def create_encoder(config: VisionConfig) -> timm.models.VisionTransformer:
             block.set_submodule(name, NormAcrossHeads(config.width, QK_NORM_EPS))
     encoder.role = "encoder"  # type: ignore[assignment]
     return encoder
+
+
+def _patch_by_patch(module: nn.Module, inputs: object, patches: Tensor) -> Tensor:
+    """The convolution leaves them channel by channel. Without a class token, every block would keep that."""
+    return patches.contiguous()

@@ -56,11 +56,10 @@ class VisionTower(nn.Module):
         """uint8 (tiles, 3, side, side) -> the visual tokens, and each tap's patches for its merger."""
         config = self.config
         channels = zip(tiles.unbind(1), config.mean, config.std, strict=True)
-        # Channels last, or an encoder without a class token would run on transposed patches throughout.
-        pixels = torch.stack([(channel / 255 - mean) / std for channel, mean, std in channels], dim=-1)
+        pixels = torch.stack([(channel / 255 - mean) / std for channel, mean, std in channels], dim=1)
         blocks = sorted({*config.taps, config.blocks})
         outputs: Any = self.encoder.forward_intermediates(
-            pixels.to(self.projector.proj.weight.dtype).permute(0, 3, 1, 2),
+            pixels.to(self.projector.proj.weight.dtype),
             indices=[block - 1 for block in blocks],
             output_fmt="NLC",
             intermediates_only=True,

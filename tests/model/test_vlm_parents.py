@@ -109,6 +109,11 @@ def test_mergers_have_the_projectors_size_learn_and_draw_no_encoder(parents, mon
         assert merger == projector and model.vision.mergers[0].proj.weight.grad.any()
 
 
+def test_an_encoder_without_a_class_token_does_not_run_transposed(parents):
+    tower = HiveModel.from_pretrained(parents["idefics3"][0]).vision
+    assert all(patches.is_contiguous() for patches in tower(prompt_for(tower.config)[1])[1])
+
+
 @pytest.mark.parametrize("name", PARENTS)
 def test_the_planner_counts_the_towers_products(parents, name):
     model = HiveModel.from_pretrained(parents[name][0])
