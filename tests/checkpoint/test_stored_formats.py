@@ -1,6 +1,7 @@
 """What a release stored opens in every later one. Each archive was written by the release that it names.
 
 It holds a data set, a run stopped after the first of two steps, an export, and what they gave then.
+That of 0.4.0 is of the `small` recipe, which started from fresh weights then.
 """
 
 import json
@@ -25,7 +26,7 @@ from tests.support.world import read_metrics
 def stored(request, tmp_path):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
-    return tmp_path, json.loads((tmp_path / "expected.json").read_text())
+    return tmp_path, {"recipe": "tiny"} | json.loads((tmp_path / "expected.json").read_text())
 
 
 @pytest.mark.parametrize("model", ["run", "export"])
@@ -40,23 +41,20 @@ def test_data_and_models_give_what_they_gave(stored, model):
 
 def test_the_run_resumes(stored):
     folder, expected = stored
-    settings = [
-        "--config",
-        folder / "run" / "config.yaml",
-        f"data.train={folder / 'data'}",
-        f"run.dir={folder / 'run'}",
-    ]
-    run_ranks(1, cli.main, ["train", "--recipe", "tiny", "--stage", "3", *map(str, settings)])
+    settings = [f"data.train={folder / 'data'}", f"run.dir={folder / 'run'}"]
+    if expected["recipe"] == "tiny":
+        settings += ["--config", str(folder / "run" / "config.yaml")]
+    run_ranks(1, cli.main, ["train", "--recipe", expected["recipe"], "--stage", "3", *settings])
     assert [line["loss"] for line in read_metrics(folder / "run")] == pytest.approx(
         expected["losses"], rel=1e-3
     )
 
 
 def test_the_run_keeps_its_settings_and_its_stage(stored):
-    folder, _ = stored
+    folder, recipe = stored[0], stored[1]["recipe"]
     paths = [f"data.train={folder / 'data'}", f"run.dir={folder / 'run'}"]
     saved = load_config("tiny", 3, folder / "run" / "config.yaml")
-    config = prepare_job(Request.parse("tiny", 3, overrides=paths), ranks=1).config
+    config = prepare_job(Request.parse(recipe, 3, overrides=paths), ranks=1).config
     assert (config.train, config.depth, config.checkpoint.minutes) == (saved.train, saved.depth, None)
-    with pytest.raises(UserError, match="seems to hold stage"):
-        prepare_job(Request.parse("tiny", 1, overrides=paths), ranks=1)
+    with pytest.raises(UserError, match=r"seems to hold stage|--stage is 3, not 1"):
+        prepare_job(Request.parse(recipe, 1, overrides=paths), ranks=1)
