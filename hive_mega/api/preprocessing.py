@@ -4,11 +4,12 @@ import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hive_mega.api.process import borrowed_process
-from hive_mega.config import ORIGINS, Config, Request, describe_differences, flatten, settings_of
+from hive_mega.config import ORIGINS, Config, Request, describe_differences, settings_of
 from hive_mega.config.model import HUGINN
 from hive_mega.config.options import MAX_TASKS, PreprocessingOptions
 from hive_mega.data.corpus import Corpus
@@ -86,8 +87,8 @@ def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, s
     origins = {key: request.setting(key) for key in ORIGINS if request.own_recipe.get(key)}
     named = {key: name for key, name in origins.items() if name and Path(name).is_dir()} | {**request.given}
     own = tokenizer or named.get("data.tokenizer")
-    source = named["model.init"] if "model.init" in named else _recipes_parent(request)
-    source = source or (own if own and _is_our_model(Path(expanded(own))) else None)
+    source = named.get("model.init") or (own if own and _is_our_model(Path(expanded(own))) else None)
+    source = source or (None if "model.init" in named else _recipes_parent(request))
     encoder, dictated, suiting = named.get("model.vision_init"), {}, {}
     if encoder:
         from hive_mega.checkpoint.pretrained_encoder import encoder_settings, suiting_settings
@@ -112,11 +113,10 @@ def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, s
 
 
 def _recipes_parent(request: Request) -> str | None:
-    """Its `model.init`, if that is a name on the hub. Huginn's tiles and tokenizer are the recipe's own."""
-    name = request.setting("model.init") or ""
-    runs = [flatten(stage).get("run.dir") for stage in request.recipe.stages.values()]
-    is_on_hub = re.fullmatch(HUB_NAME, name) and name not in runs and not Path(name).parent.is_dir()
-    return name if is_on_hub and name != HUGINN else None
+    """What its first stage starts from. Huginn's tiles and tokenizer are the recipe's own."""
+    name = replace(request, stage=min(request.recipe.stages)).setting("model.init") or ""
+    is_on_hub = re.fullmatch(HUB_NAME, name) and not Path(name).parent.is_dir()
+    return name if name and name != HUGINN and (is_on_hub or Path(name).is_dir()) else None
 
 
 def _is_our_model(folder: Path) -> bool:

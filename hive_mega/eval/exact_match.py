@@ -46,7 +46,8 @@ class ExactMatch:
             log.info("skipped %d of %d, the first at %s: %s", len(skipped), total, *skipped[0])
         shown = questions if self.blind_seed is None else shuffle_images(questions, self.blind_seed)
         # An answer that runs past the longest right one is wrong already.
-        longest = SPARE_TOKENS + max(len(generator.tokenizer.encode(each.expected)) for each in questions)
+        encode, preamble = generator.tokenizer.encode, generator.tokenizer.preamble
+        longest = SPARE_TOKENS + max(len(encode(preamble + each.expected)) for each in questions)
         share = [(prompt, shown[index]) for index, prompt in prompts.items()]
         rows = gather_all(_answer(generator, share, [each.changed(max_new_tokens=longest) for each in sweep]))
         for decoding, answers in zip(sweep, zip(*rows, strict=True), strict=True):

@@ -56,6 +56,10 @@ class Generator:
             raise UserError(
                 f"{source}: its tokenizer has {tokenizer.vocab_size} ids, and its weights only {rows}"
             )
+        if pretrained.config.vision and (own := pretrained.config.image_token) != tokenizer.special.image:
+            raise UserError(
+                f"{source}: its image token is {own}, and its tokenizer's {tokenizer.special.image}"
+            )
         model = load_model(pretrained.config, pretrained.weights, precision, device, compiled)
         return cls(Engine(model, options.batch_size), tokenizer, options.max_tiles or pretrained.max_tiles)
 

@@ -11,6 +11,7 @@ class GrowingText:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
         self._decode, self._stops = tokenizer.decode, [stop for stop in stops if stop]
         self._longest_stop = max(map(len, self._stops), default=0)
+        self._preamble = tokenizer.preamble
         self._text, self._stop_at = "", -1
         self._start = self._read = 0  # The tokens up to `_read` are in the text.
 
@@ -18,9 +19,11 @@ class GrowingText:
         """`tokens` are all so far."""
         known = self._decode(tokens[self._start : self._read])
         new = self._decode(tokens[self._start :])[len(known) :]
+        if not self._read and self._preamble.startswith(new):
+            return False
         if new and not new.endswith(UNFINISHED):  # Or else the next token may complete a character.
             searched = max(0, len(self._text) - self._longest_stop)
-            self._text += new
+            self._text += new if self._read else new.removeprefix(self._preamble)
             self._start, self._read = max(self._start, min(self._read, len(tokens) - CONTEXT)), len(tokens)
             if self._stop_at < 0:
                 self._stop_at = _first_of(self._stops, self._text, searched)
@@ -31,7 +34,7 @@ class GrowingText:
         return self._text[: max(0, len(self._text) - self._longest_stop)]
 
     def whole(self, tokens: list[int]) -> str:
-        text = self._decode(tokens)
+        text = self._decode(tokens).removeprefix(self._preamble)
         return text if (stop_at := _first_of(self._stops, text, 0)) < 0 else text[:stop_at]
 
 

@@ -37,6 +37,9 @@ class ParentChat:
         answered = self._render([self._turn(question), self._turn(answer)], False)
         if question.text not in asked or answer.text not in answered:
             raise BadRecord(Reason.TEMPLATE, "it leaves out the words of a turn")
+        before = markup.resolve(answered.rpartition(answer.text)[0])
+        # What the model writes before its words, such as a space, or Qwen3's empty reasoning.
+        self.preamble = markup.alias.sub("", before[self._answer_start(before, "", is_asked=True) :])
         self._closing = re.compile(rf"\s*{markup.alias.pattern}")
         closing = self._closing.match(markup.resolve(answered.rpartition(answer.text)[2]))
         self.end_turn = int(closing[1]) if closing else None
@@ -130,6 +133,8 @@ class ParentChat:
         supervised = np.zeros(len(ids), bool)
         for start, end in spans:
             first = bisect_right(offsets, start, key=itemgetter(1))
+            # A special token may swallow the spaces that follow it.
+            first += first < len(ids) and bool(self._markup.alias.search(text, offsets[first][0], start))
             supervised[first : bisect_left(offsets, end, key=itemgetter(0))] = True
         # A processor lets its tokenizer add the first token, unless the template has.
         if self._style.takes_parts and self._first_id is not None and self._first_id not in ids[:1]:

@@ -66,9 +66,11 @@ def render_conversation(
 
 def is_rendered(text: str, tokenizer: Tokenizer) -> bool:
     """Whether it starts as the template's text does."""
-    rendered = render_conversation([{"role": USER, "content": "Why?"}], tokenizer)
-    special = tuple(each for each in tokenizer.spellings.values() if rendered.startswith(each))
-    return text.startswith(special or (rendered.partition("Why?")[0] or rendered, "System: "))
+    opening = (
+        render_conversation([{"role": USER, "content": "Why?"}], tokenizer).partition("Why?")[0].rstrip()
+    )
+    special = tuple(each for each in tokenizer.spellings.values() if opening.startswith(each))
+    return text.startswith(special or (opening, opening.replace("User", "System")))
 
 
 def encode_rendered(text: str, images: Images, tokenizer: Tokenizer, encoding: Encoding) -> Sample:

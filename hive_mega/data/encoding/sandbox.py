@@ -16,7 +16,7 @@ from hive_mega.data.encoding.faults import BadRecord, Reason
 
 TODAY = date(2024, 7, 26)  # For `strftime_now`, so that data does not depend on the day.
 # Work is counted in characters made. A time limit would make the data depend on the machine.
-FREE_WORK, WORK_PER_CHARACTER, STEP_WORK = 20_000_000, 100, 100
+FREE_WORK, WORK_PER_CHARACTER, STEP_WORK = 5_000_000, 100, 100
 BUDGET = "the budget"  # No template can spell this as a variable.
 
 

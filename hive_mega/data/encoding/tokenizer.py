@@ -65,6 +65,7 @@ class Tokenizer(ABC):
     special: SpecialIds | ParentIds
     style: ChatStyle | None = None  # None is Huginn's.
     chat: ParentChat | None = None
+    preamble = ""  # What its template has the model write before an answer.
 
     def __init__(self, content: bytes, size: int, own_specials: Mapping[str, int]) -> None:
         self.content = content
@@ -233,6 +234,7 @@ class _Parent(_HuggingFace):
         begin, end = (ids.get(named.get(name, "")) for name in ("bos_token", "eos_token"))
         self.first_id = first_id if style.adds_bos is None else begin if style.adds_bos else None
         self.chat = ParentChat(style, Markup(model, self.spellings), image, self.first_id)
+        self.preamble = self.chat.preamble
         stops = [each for each in (self.chat.end_turn, end, *style.stop_ids) if each is not None]
         if not stops:
             raise BadRecord(
