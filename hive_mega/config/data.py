@@ -16,7 +16,9 @@ class DataConfig(Settings):
         None, description="Tokenizer that preprocessing uses; none trains a SentencePiece model on the input."
     )
     max_tiles: PositiveInt = Field(
-        2, le=MAX_TILES, description="Most tiles in a sample, not counting thumbnails."
+        2,
+        le=MAX_TILES,
+        description="Most tiles in a sample, or with a VLM parent in an image, not counting thumbnails.",
     )
     max_tokens: PositiveInt = Field(2048, description="Most tokens in a sample; longer ones are cut.")
     shuffle_window: PositiveInt = Field(65536, description="Samples that are shuffled together.")

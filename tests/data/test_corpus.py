@@ -95,7 +95,7 @@ def test_a_missing_shard_is_found_on_opening(copy):
 
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
-    [('"version": 2', '"version": 3', "format version 3"), ("shard.00000", "../copy/shard.00000", "damaged")],
+    [('"version": 2', '"version": 4', "format version 4"), ("shard.00000", "../copy/shard.00000", "damaged")],
 )
 def test_a_foreign_manifest_is_refused(copy, old, new, complaint):
     (copy / MANIFEST).write_text((copy / MANIFEST).read_text().replace(old, new))

@@ -15,7 +15,8 @@ from moto.server import create_backend_app
 from werkzeug.serving import make_server
 
 from hive_mega.errors import UserError
-from tests.data.examples import answer, flip_bit, open_corpus
+from tests.data.examples import answer, flip_bit, llava, open_corpus, write_lines
+from tests.support.tokenizers import TEMPLATES, save_tokenizer
 
 FORK = multiprocessing.get_context("fork")
 FIRST_SHARD = "shard.00000.mds"
@@ -121,6 +122,14 @@ def test_an_outage_is_waited_out_and_one_that_is_not_leaves_nothing_stuck(store,
     finally:
         caplog.handler.removeFilter(restart)
     assert "trying again" in caplog.text
+
+
+def test_a_parents_template_comes_with_its_data(remote, make_data, tmp_path):
+    save_tokenizer(tmp_path, "qwen")
+    data = make_data(write_lines(tmp_path / "rows.jsonl", [llava("why?", "red")]), tokenizer=tmp_path)
+    for path in data.iterdir():
+        remote.put(f"parent/{path.name}", path.read_bytes())
+    assert remote.open("data/parent").tokenizer.style.template == TEMPLATES["qwen"]
 
 
 def test_a_corrupt_remote_shard_is_named_and_never_cached(remote, scene_data):

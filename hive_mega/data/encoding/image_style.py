@@ -1,6 +1,7 @@
 """How a parent spells an image in tokens, and what its processor's files say of tiling."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ HARMLESS = {
     *("video_sampling", "video_processor"),
     *("image_mean", "image_std", "do_normalize", "do_rescale", "rescale_factor"),
 }
+MOST_ROWS = 6  # That SmolVLM has tokens for.
 LANCZOS, BICUBIC = 1, 3  # Pillow's numbers.
 
 
@@ -34,6 +36,11 @@ class ImageStyle(BaseModel):
     overview: str = ""  # Precedes SmolVLM's tile of the whole image.
     min_tiles: PositiveInt = 1
     max_tiles: PositiveInt = 1  # The parent's own default.
+
+    @property
+    def spellings(self) -> set[str]:
+        """Of all tokens that an image may need."""
+        return set(re.findall("<[^>]+>", self.spell(Grid(MOST_ROWS, MOST_ROWS))))
 
     def spell(self, grid: Grid) -> str:
         """With one `token` for each tile."""

@@ -27,7 +27,11 @@ class ParentChat:
         """`first_id` is what the tokenizer puts before plain text."""
         self._style, self._markup, self._image_id, self._first_id = style, markup, image_id, first_id
         self._template = Template(style.template)
-        self._variables = {"tools": None, "documents": None, "starts_with_bos": first_id is not None}
+        self._variables: dict[str, Any] = {
+            "tools": None,
+            "documents": None,
+            "starts_with_bos": first_id is not None,
+        }
         self._variables |= style.named_tokens
         self._image_alias = markup.resolve(style.images.token)
 
@@ -133,8 +137,8 @@ class ParentChat:
         supervised = np.zeros(len(ids), bool)
         for start, end in spans:
             first = bisect_right(offsets, start, key=itemgetter(1))
-            # A special token may swallow the spaces that follow it.
-            first += first < len(ids) and bool(self._markup.alias.search(text, offsets[first][0], start))
+            if first < len(ids) and offsets[first][0] < start and text[start : offsets[first][1]].isspace():
+                first += 1  # The prompt's last token has swallowed a space.
             supervised[first : bisect_left(offsets, end, key=itemgetter(0))] = True
         # A processor lets its tokenizer add the first token, unless the template has.
         if self._style.takes_parts and self._first_id is not None and self._first_id not in ids[:1]:

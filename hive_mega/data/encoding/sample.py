@@ -147,7 +147,9 @@ def stored_prompt(
             whole, stored.grids, encoding.tokens_per_tile, prompt=False, muted=range(len(turns))
         )
     end = len(ids) - supervised[::-1].argmax()
-    return stored._replace(tokens=Tokens(ids[:end], supervised[:end]))
+    return stored._replace(
+        tokens=Tokens(ids[:end].astype(np.int64), supervised[:end])
+    )  # As losses take them.
 
 
 def as_sources(images: Sequence[str | Path | bytes]) -> list[Path | bytes]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import tokenizers
 from more_itertools import always_iterable
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
@@ -53,6 +54,17 @@ class ChatStyle(BaseModel):
     def takes_parts(self) -> bool:
         """A processor's template takes a turn's content as a list of texts and images."""
         return self.images.family != "hive" and self.template != DEFAULT_TEMPLATE
+
+    def add_tokens_to(self, model: tokenizers.Tokenizer) -> None:
+        """Those that transformers adds or makes special. The tokens of images are special in any case."""
+        own = {token.content: token for token in model.get_added_tokens_decoder().values()}
+        new = [token for token in self.added_tokens if token.content not in own]
+        model.add_tokens([tokenizers.AddedToken(**token.model_dump()) for token in new])
+        special = {token.content for token in self.added_tokens if token.special} | self.images.spellings
+        for token in own.values():
+            if token.content in special and not token.special:
+                token.special = True
+                model.add_special_tokens([token])
 
     def canonical(self) -> bytes:
         """All that decides a sample."""

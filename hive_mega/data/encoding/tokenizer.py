@@ -22,7 +22,6 @@ from hive_mega.data.encoding.faults import BadRecord, Reason
 from hive_mega.data.encoding.markup import Markup
 from hive_mega.data.encoding.parent_chat import ParentChat
 from hive_mega.data.encoding.style import SETTINGS_FILES, STYLE_FILE, ChatStyle, read_style
-from hive_mega.data.encoding.tiling import Grid
 from hive_mega.errors import UserError
 from hive_mega.paths import expanded
 
@@ -216,10 +215,10 @@ class _Parent(_HuggingFace):
     def __init__(self, content: bytes, style: ChatStyle) -> None:
         super().__init__(content)
         self.style, model, named = style, self._model, style.named_tokens
-        opening = model.encode("a").special_tokens_mask[:1] == [1]
-        first_id = model.encode("a").ids[0] if opening else None
+        plain = model.encode("a")
+        first_id = plain.ids[0] if plain.special_tokens_mask[:1] == [1] else None
         model.post_processor = None  # It may trim the spans of tokens.
-        _add_tokens(model, style)
+        style.add_tokens_to(model)
         self.vocab_size = self._own_size = max(model.get_vocab().values()) + 1
         added = model.get_added_tokens_decoder()
         self.spellings = {i: token.content for i, token in added.items() if token.special}
@@ -267,21 +266,6 @@ class _SentencePiece(Tokenizer):
 
 
 FILE_NAMES = (_HuggingFace.file_name, _SentencePiece.file_name)
-
-
-def _add_tokens(model: tokenizers.Tokenizer, style: ChatStyle) -> None:
-    """Those that transformers adds or makes special. The tokens of images are special in any case."""
-    own = {token.content: token for token in model.get_added_tokens_decoder().values()}
-    new = [token for token in style.added_tokens if token.content not in own]
-    model.add_tokens([tokenizers.AddedToken(**token.model_dump()) for token in new])
-    special = {token.content for token in style.added_tokens if token.special}
-    images = style.images.spell(Grid(8, 8))
-    for token in own.values():
-        if not token.special and (
-            token.content in special or (re.fullmatch("<.+>", token.content) and token.content in images)
-        ):
-            token.special = True
-            model.add_special_tokens([token])
 
 
 def _keep_unmatched_text(step: dict[str, Any]) -> None:

@@ -286,6 +286,16 @@ def test_the_template_and_the_stops_travel_with_the_tokenizer(parents, edited, t
     assert Tokenizer.load(tmp_path / "tokenizer.json").style is None
 
 
+def test_image_tokens_are_special_even_where_the_file_does_not_say_so(parents, edited):
+    folder = parents["smolvlm"].folder
+    own = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
+    added = [token | {"special": False} for token in own]
+    files = {"tokenizer.json": {"added_tokens": added}, "tokenizer_config.json": {"added_tokens_decoder": {}}}
+    tokenizer = edited("smolvlm", files)
+    assert tokenizer.spellings == parents["smolvlm"].tokenizer.spellings
+    assert {*tokenizer.encode("<row_1_col_1><global-img>")}.isdisjoint(tokenizer.spellings)
+
+
 def test_a_processors_template_wins_and_counts_in_the_fingerprint(parents, edited):
     first, second, third = (f"{name}{TEMPLATES['internvl']}" for name in "123")
     named = [{"name": "tools", "template": "x"}, {"name": "default", "template": third}]
