@@ -62,6 +62,12 @@ class Job:
     def notes(self, done: int) -> list[str]:
         """What the user gave to no effect, in a job that goes on after that step."""
         notes = list(idle_settings(self.request, self.config, self.corpus, self.valid, done))
+        if (
+            self.init
+            and not (self.init.config.vision or self.config.model.vision_init)
+            and self.corpus.has_images
+        ):
+            notes.append("model.init has no encoder, so one starts from fresh weights; see model.vision_init")
         if self.init and self.init.is_parent and not self.config.train.trains_backbone:
             notes.append("train.parts=connectors leaves the adapter at zero, so the loop stays unused")
         if self.past and not self.past.record.stage:

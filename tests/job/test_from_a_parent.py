@@ -59,8 +59,9 @@ def test_what_does_not_suit_the_parent_is_refused(world, parent, setting, named)
         job_for(world, parent[0], setting)
 
 
-def test_a_frozen_adapter_is_named(world, parent):
-    assert any("loop stays unused" in note for note in job_for(world, parent[0], stage=1).notes(0))
+def test_a_frozen_adapter_and_a_fresh_encoder_are_named(world, parent):
+    notes = "\n".join(job_for(world, parent[0], stage=1).notes(0))
+    assert "loop stays unused" in notes and "see model.vision_init" in notes
 
 
 def test_it_trains_from_the_parents_loss_and_then_keeps_its_loop(world, parent, tmp_path):
