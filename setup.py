@@ -12,7 +12,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=["hive_mega*"]),
-    package_data={"hive_mega": ["checkpoint/*.md", "recipes/*.yaml"]},
+    package_data={"hive_mega": ["checkpoint/cards/*.md", "recipes/*.yaml"]},
     install_requires=(root / "requirements.txt").read_text(encoding="utf-8"),
     extras_require={
         # From 2.13 on, its library needs cuBLAS 13.2, and this torch brings 13.1.

@@ -30,9 +30,14 @@ _HOMES = {
 __all__ = ["UserError", *_HOMES]
 
 # Exports open with transformers' Auto classes, yet only a program that uses those pays for importing them.
-register_post_import_hook(
-    "hive_mega.integrations.transformers.config:register", "transformers.models.auto.configuration_auto"
-)
+for _hook, _module in {
+    "config:register": "configuration_auto",
+    "classes:register_tokenizer": "tokenization_auto",
+    "classes:register_processor": "processing_auto",
+}.items():
+    register_post_import_hook(
+        f"hive_mega.integrations.transformers.{_hook}", f"transformers.models.auto.{_module}"
+    )
 
 
 def __getattr__(name: str) -> Any:

@@ -34,15 +34,14 @@ def faults_named(source: str | Path) -> Iterator[None]:
         raise UserError(f"{source} has a missing or impossible setting: {error}") from None
 
 
-def fetch(source: str | Path, with_weights: bool = True) -> Path:
+def fetch(source: str | Path, with_weights: bool = True, subfolder: str = "", **hub_options: Any) -> Path:
     """A local folder as it is; a hub name, downloaded or from the hub's cache."""
     if Path(source := expanded(source)).is_dir():
-        return Path(source)
+        return Path(source, subfolder)
     try:
-        files = SETTINGS_FILES + ["*.safetensors"] * with_weights
-        return Path(
-            snapshot_download(source, allow_patterns=files, ignore_patterns="*/*", tqdm_class=BarIfSlow)
-        )
+        files = [str(Path(subfolder, name)) for name in SETTINGS_FILES + ["*.safetensors"] * with_weights]
+        hub_options |= {"allow_patterns": files, "ignore_patterns": str(Path(subfolder, "*/*"))}
+        return Path(snapshot_download(source, tqdm_class=BarIfSlow, **hub_options), subfolder)
     except HFValidationError:
         raise UserError(f"{source}: no such folder") from None
     except OSError as error:

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("--output", type=local_path, required=True, metavar="DIR", help="the folder to make")
     add("--precision", choices=("fp32", "bf16"), default="fp32", help="default: fp32, which loses nothing")
-    add("--backbone", action="store_true", help="only the language model, under Huginn's own names")
+    add("--backbone", action="store_true", help="only the language model; Huginn's gets its own names")
 
 
 def run(arguments: argparse.Namespace) -> None:

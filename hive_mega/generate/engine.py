@@ -70,10 +70,12 @@ class Engine:
         stop_ids: Collection[int] = (),
         is_complete: Callable[[int, list[int]], bool] | None = None,
         indices: Sequence[int] = (),
+        adjust: Callable[[int, list[int], Tensor], Tensor] | None = None,
     ) -> Iterator[tuple[int, Continuation]]:
         """A prompt's place in `prompts` and its continuation, each time that grows by a token.
 
         `indices` are the prompts' in the user's call, if that is a longer one. They key the sampling.
+        `adjust` takes a prompt's place, its tokens so far and the next one's logits, and gives others.
         """
         indices, most_depth = indices or range(len(prompts)), decoding.depth_for(self.model.config)
         room = [min(decoding.max_new_tokens - 1, self.backbone.context - len(p.input_ids)) for p in prompts]
@@ -84,7 +86,11 @@ class Engine:
             hidden = hidden[np.cumsum(batch.lengths) - 1]
             while growing:
                 places = [(indices[members[sequence]], batch.lengths[sequence]) for sequence in growing]
-                tokens = pick_tokens(self.model.scorer.logits(hidden), places, decoding).tolist()
+                logits = self.model.scorer.logits(hidden)
+                if adjust:
+                    rows = zip(growing.items(), logits, strict=True)
+                    logits = torch.stack([adjust(members[i], grown.tokens, row) for (i, grown), row in rows])
+                tokens = pick_tokens(logits, places, decoding).tolist()
                 for (sequence, grown), token, depth in zip(growing.items(), tokens, depths, strict=True):
                     grown.tokens.append(token)
                     grown.depths.append(depth)

@@ -12,6 +12,9 @@ from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 from hive_mega import Generator, HiveModel
 from hive_mega.checkpoint.export import export_model
+from hive_mega.checkpoint.pretrained import EXPORT_VERSION
+from hive_mega.data.encoding.prompts import encode_conversation
+from hive_mega.data.encoding.tokenizer import Tokenizer
 from hive_mega.errors import UserError
 from tests.model.test_huginn_parity import EXPECTED, FOLDER
 from tests.support.talker import QUESTION
@@ -33,7 +36,7 @@ def test_an_export_gives_its_checkpoints_logits(export, generator, plain, prompt
     expected = plain(ids, 5, state, tiles).logits
     assert HiveModel.from_pretrained(export)(ids, 5, state, tiles).logits.equal(expected)
     opened = AutoModelForCausalLM.from_pretrained(export)
-    torch.testing.assert_close(opened(ids, tiles=tiles, depth=5, initial_state=state).logits, expected)
+    torch.testing.assert_close(opened(ids, pixel_values=tiles, depth=5, initial_state=state).logits, expected)
     again = Generator.from_pretrained(export)
     assert (again.encoding, again.tokenizer.fingerprint) == (
         generator.encoding,
@@ -43,7 +46,8 @@ def test_an_export_gives_its_checkpoints_logits(export, generator, plain, prompt
 
 def test_padded_rows_score_and_generate_as_they_do_alone(export, generator, plain, questions, prompts):
     model, processor = AutoModelForCausalLM.from_pretrained(export), AutoProcessor.from_pretrained(export)
-    inputs = processor([each.messages for each in questions[:4]], [each.images for each in questions[:4]])
+    texts = [words for each in questions[:4] for _, words in each.messages]
+    inputs = processor([each.images for each in questions[:4]], texts)
     width, states = inputs["input_ids"].shape[1], generator.engine.initial_states(0)
     assert not inputs["attention_mask"].all()
     logits = model(**inputs, depth=3, initial_state=states[:width].expand(4, -1, -1)).logits
@@ -66,7 +70,8 @@ def assert_tokenizer_agrees(export):
     tokenizer = AutoTokenizer.from_pretrained(export)
     messages = [{"role": role, "content": text} for role, text in turns]
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
-    assert ids == AutoProcessor.from_pretrained(export)([turns])["input_ids"][0].tolist()
+    encoding = AutoProcessor.from_pretrained(export).encoding
+    assert ids == encode_conversation(turns, [], Tokenizer.load(export), encoding).input_ids.tolist()
     assert "né 日本 red" in tokenizer.decode(ids, skip_special_tokens=True)
 
 
@@ -81,6 +86,15 @@ def test_huginns_tokenizer_exports_with_the_same_ids(real_data, tmp_path):
     (tmp_path / "huginn" / "config.json").write_text(json.dumps(settings))
     export_model(tmp_path / "huginn", tmp_path / "export")
     assert_tokenizer_agrees(tmp_path / "export")
+    AutoProcessor.from_pretrained(tmp_path / "export").save_pretrained(tmp_path / "again")
+    assert_tokenizer_agrees(tmp_path / "again")
+
+    export_model(tmp_path / "huginn", tmp_path / "backbone", backbone_only=True)
+    ours, theirs = (AutoTokenizer.from_pretrained(tmp_path / name) for name in ("export", "backbone"))
+    assert not type(theirs).__module__.startswith("hive_mega")
+    assert ours("né red")["input_ids"] == theirs("né red")["input_ids"]
+    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "red"}]}]
+    assert ours.apply_chat_template(chat, tokenize=False) == theirs.apply_chat_template(chat, tokenize=False)
 
 
 def test_the_model_cards_example_runs_in_a_new_process(talker, run_command, tmp_path):
@@ -109,7 +123,7 @@ def test_the_backbone_exports_as_huginns_own_files(run_command, tmp_path):
     ours, theirs = (
         json.loads((folder / "config.json").read_text()) for folder in (tmp_path / "backbone", FOLDER)
     )
-    assert ours.pop("format_version") == 2
+    assert ours.pop("format_version") == EXPORT_VERSION
     assert ours.items() <= theirs.items()
     logits = HiveModel.from_pretrained(tmp_path / "backbone")(
         EXPECTED["input_ids"], 4, EXPECTED["initial_state"]
@@ -141,7 +155,7 @@ def test_an_export_replaces_nothing_and_a_failed_one_leaves_nothing(world, expor
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 3}, "newer hive-mega"), ({"hive": {"loops": 1}}, "setting: loops")],
+    [({"format_version": EXPORT_VERSION + 1}, "newer hive-mega"), ({"hive": {"loops": 1}}, "setting: loops")],
 )
 def test_an_export_that_is_not_understood_is_refused(export, tmp_path, change, message):
     (tmp_path / "config.json").write_text(

@@ -51,7 +51,7 @@ def encode_conversation(
 ) -> Sample:
     check_sight(images, encoding)
     turns = [(USER, conversation)] if isinstance(conversation, str) else conversation
-    return stored_prompt(turns, _as_files(images), tokenizer, encoding, reply).with_tiles(encoding)
+    return stored_prompt(turns, as_files(images), tokenizer, encoding, reply).with_tiles(encoding)
 
 
 def render_conversation(
@@ -77,7 +77,7 @@ def encode_rendered(text: str, images: Images, tokenizer: Tokenizer, encoding: E
     """What `render_conversation` gave, as training would encode it."""
     check_sight(images, encoding)
     with as_user_error():
-        files, grids = read_images(as_sources(_as_files(images)), tokenizer, encoding)
+        files, grids = read_images(as_sources(as_files(images)), tokenizer, encoding)
         text = as_text(text, keep_spaces=True)
         tokens = ChatTemplate(tokenizer).chat.encode_rendered(text, grids, encoding.tokens_per_tile)
     check_length(tokens, encoding)
@@ -102,7 +102,7 @@ def _checked_part(part: Any) -> dict[str, str]:
     raise BadRecord(Reason.MALFORMED, f"a part of a turn is neither text nor an image: {part!r}")
 
 
-def _as_files(images: Images) -> list[str | Path | bytes]:
+def as_files(images: Images) -> list[str | Path | bytes]:
     return [_as_file(image) if isinstance(image, Image.Image) else image for image in images]
 
 

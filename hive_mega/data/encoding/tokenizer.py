@@ -79,6 +79,10 @@ class Tokenizer(ABC):
         self._own_size = size
         self._kept, self._lost = set[str](), set[str]()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the library's model would forget to keep special tokens out of plain text."""
+        return Tokenizer.parse, (self.content, self.file_name, self.style)
+
     @staticmethod
     def load(source: str | Path) -> "Tokenizer":
         """Open a tokenizer file, or a folder or hub name, which may bring a chat template too."""

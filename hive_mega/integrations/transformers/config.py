@@ -12,9 +12,9 @@ class HiveConfig(PretrainedConfig):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         # Each Auto class reads the configuration before it looks for its own class.
-        from hive_mega.integrations.transformers.classes import register_classes
+        from hive_mega.integrations.transformers.classes import register_model
 
-        register_classes()
+        register_model()
         return super().from_dict(config_dict, **kwargs)
 
 

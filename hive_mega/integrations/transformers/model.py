@@ -1,103 +1,140 @@
 """HiveModel as a transformers model."""
 
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
+from hive_mega.checkpoint.export import write_image_settings
+from hive_mega.checkpoint.files import IMAGE_SETTINGS
 from hive_mega.checkpoint.pretrained import export_config
-from hive_mega.data.encoding.sample import Sample
+from hive_mega.config import DepthConfig
+from hive_mega.data.encoding.sample import Encoding
 from hive_mega.errors import UserError
-from hive_mega.generate.decoding import Decoding
 from hive_mega.generate.engine import Engine
 from hive_mega.integrations.transformers.config import HiveConfig
+from hive_mega.integrations.transformers.generation import generate
+from hive_mega.integrations.transformers.options import GenerationOptions
+from hive_mega.integrations.transformers.rows import as_prompts, check_shapes, check_tiles, real_tokens
+from hive_mega.integrations.transformers.sources import locate, read_encoding
 from hive_mega.model.hive import HiveModel
 
+UNSUPERVISED = -100
+# What trainers and wrappers pass to every model. Each is refused only if it asks for something.
+UNSUPPORTED_INPUTS = (
+    "inputs_embeds",
+    "output_attentions",
+    "output_hidden_states",
+    "past_key_values",
+    "position_ids",
+    "use_cache",
+)
 
-class HiveForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
-    config_class = HiveConfig  # type: ignore[assignment]
+
+class HiveForCausalLM(PreTrainedModel, GenerationMixin):
+    config_class = HiveConfig
     base_model_prefix = "model"
+    _supports_sdpa = True
 
     def __init__(self, config: HiveConfig) -> None:
         super().__init__(config)
         self.model = HiveModel(export_config(config.to_dict()))
+        self.encoding: Encoding | None = None
         self.post_init()
 
     @classmethod
-    def from_pretrained(cls, *arguments: Any, output_loading_info: bool = False, **options: Any) -> Any:
-        """transformers would only warn, and leave a missing weight uninitialised."""
-        model, found = super().from_pretrained(*arguments, output_loading_info=True, **options)
+    def from_pretrained(  # type: ignore[override]
+        cls, pretrained_model_name_or_path: str | Path, *, output_loading_info: bool = False, **options: Any
+    ) -> Any:
+        source = pretrained_model_name_or_path
+        loaded: Any = super().from_pretrained(source, output_loading_info=True, **options)
+        model, found = loaded
+        # transformers would only warn, and leave a missing weight uninitialised.
         if odd := sorted({*found["missing_keys"], *found["unexpected_keys"]}):
             raise UserError(f"the stored weights are not this model's, or its rule's: {', '.join(odd[:3])}")
+        # transformers 4 fills in a top_k of its own, which could later not be told from the user's.
+        model.generation_config.top_k = model.generation_config.to_diff_dict().get("top_k")
+        if ((folder := locate(source, options)) / IMAGE_SETTINGS).exists():
+            model.encoding = read_encoding(folder)
         return (model, found) if output_loading_info else model
+
+    def save_pretrained(  # type: ignore[override]
+        self, save_directory: str | Path, is_main_process: bool = True, **options: Any
+    ) -> None:
+        """With the image settings, unless a processor has saved its own there."""
+        if is_main_process and self.encoding and not Path(save_directory, IMAGE_SETTINGS).exists():
+            write_image_settings(Path(save_directory), self.encoding)
+        super().save_pretrained(save_directory, is_main_process, **options)
 
     def forward(
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
-        tiles: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        *,
         depth: int | None = None,
         initial_state: Tensor | None = None,
-    ) -> CausalLMOutput:
-        """Rows may be padded on either side. `initial_state` counts a row's positions without its padding."""
-        is_padding = torch.zeros_like(input_ids) if attention_mask is None else 1 - attention_mask.long()
-        order = is_padding.argsort(dim=1, stable=True)
-        logits = self.model(input_ids.gather(1, order), depth, initial_state, tiles).logits
-        return CausalLMOutput(logits=logits.take_along_dim(order.argsort(dim=1)[..., None], dim=1))
+        labels: Tensor | None = None,
+        assistant_masks: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        grad_window: int = DepthConfig().grad_window,
+        return_dict: bool | None = None,
+        **others: Any,
+    ) -> Any:
+        """Rows may be padded on either side. `initial_state` counts a row's positions without its padding.
 
-    def generate(  # type: ignore[override]
+        `pixel_values` are all rows' tiles. `assistant_masks` limit the loss to their tokens.
+        """
+        for name, value in others.items():
+            if name not in UNSUPPORTED_INPUTS or not (value is None or value is False):
+                raise UserError(f"this model does not take {name}")
+        check_shapes(input_ids, labels=labels, assistant_masks=assistant_masks)
+        is_real = real_tokens(input_ids, attention_mask)
+        check_tiles(self.model.config, input_ids[is_real], pixel_values)
+        order = (~is_real).argsort(dim=1, stable=True)  # The padding goes last.
+        logits = self.model(
+            input_ids.gather(1, order), depth, initial_state, pixel_values, grad_window
+        ).logits
+        loss: Any = None
+        if labels is not None:
+            is_scored = is_real & (input_ids < logits.shape[-1])  # A text parent's image token has no logit.
+            if assistant_masks is not None:
+                is_scored &= assistant_masks.bool()
+            loss = _loss(logits, labels.where(is_scored, UNSUPERVISED).gather(1, order), num_items_in_batch)
+        output = CausalLMOutput(loss, logits.take_along_dim(order.argsort(dim=1)[..., None], dim=1))
+        return output.to_tuple() if return_dict is False else output
+
+    def generate(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
-        tiles: Tensor | None = None,
+        pixel_values: Tensor | None = None,
         *,
-        do_sample: bool | None = None,
-        temperature: float = 1.0,
-        eos_token_id: int | list[int] | None = None,
-        pad_token_id: int | None = None,
-        streamer: Any = None,
-        **settings: Any,
-    ) -> Tensor:
-        """By our engine, whose cache transformers' loop cannot hold. `settings` are `Decoding`'s."""
-        if "stop" in settings:
-            raise UserError("stop needs a tokenizer; use eos_token_id, or hive_mega.Generator")
-        if do_sample is None and (temperature not in (0, 1) or settings.keys() & {"top_k", "top_p"}):
-            raise UserError("temperature, top_k and top_p have no effect without do_sample=True")
-        defaults: Any = self.generation_config
-        seed = int(torch.randint(2**62, ())) if do_sample else 0
-        decoding = Decoding.checked(
-            **{"seed": seed, "temperature": temperature if do_sample else 0} | settings
-        )
-        stop_ids = np.ravel(defaults.eos_token_id if eos_token_id is None else eos_token_id).tolist()
-        prompts, grown = self._prompts(input_ids, attention_mask, tiles), {}
-        if streamer:
-            streamer.put(input_ids.cpu())
-        for row, continuation in Engine(self.model).continue_all(prompts, decoding, stop_ids):
-            grown[row] = continuation.tokens
-            if streamer:
-                streamer.put(torch.tensor(continuation.tokens[-1:]))
-        if streamer:
-            streamer.end()
-        padding = defaults.pad_token_id if pad_token_id is None else pad_token_id
-        rows = [input_ids.new_tensor(grown[row]) for row in range(len(prompts))]
-        return torch.cat([input_ids, pad_sequence(rows, batch_first=True, padding_value=padding or 0)], dim=1)
+        inputs: Tensor | None = None,
+        **given: Any,
+    ) -> Any:
+        """`given` are the fields of `GenerationOptions` and of `Decoding`, `do_sample` and `max_length`."""
+        if input_ids is None:
+            input_ids, inputs = inputs, None
+        if input_ids is None or inputs is not None:
+            raise UserError("generate needs either input_ids or inputs")
+        is_real = real_tokens(input_ids, attention_mask)
+        options = GenerationOptions.checked(self.generation_config, given, *input_ids.shape)
+        prompts = as_prompts(self.model.config, input_ids, is_real, pixel_values)
+        return generate(Engine(self.model), input_ids, prompts, options)
 
-    def _prompts(
-        self, input_ids: Tensor, attention_mask: Tensor | None, tiles: Tensor | None
-    ) -> list[Sample]:
-        config = self.model.config
-        kept = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        rows = [ids[mask.bool()].cpu().numpy() for ids, mask in zip(input_ids, kept, strict=True)]
-        if tiles is None or config.vision is None:
-            own_tiles = [np.empty(0, np.uint8)] * len(rows)
-        else:
-            counts = [(ids == config.image_token).sum() // config.vision.tokens_per_tile for ids in rows]
-            own_tiles = np.split(tiles.cpu().numpy(), np.cumsum(counts)[:-1])
-        return [Sample(ids, np.zeros(len(ids), bool), own) for ids, own in zip(rows, own_tiles, strict=True)]
+    def get_input_embeddings(self) -> nn.Module:
+        return self.model.vocabulary
 
     def _init_weights(self, module: nn.Module) -> None:
         """An export holds every weight."""
+
+
+def _loss(logits: Tensor, labels: Tensor, supervised: Tensor | int | None) -> Tensor:
+    """The mean over the supervised tokens: the batch's, or as many as a trainer counts in its whole step."""
+    is_scored = labels[:, 1:] != UNSUPERVISED
+    total = F.cross_entropy(logits[:, :-1][is_scored], labels[:, 1:][is_scored].long(), reduction="sum")
+    return total / (is_scored.sum().clamp(min=1) if supervised is None else supervised)
