@@ -10,13 +10,21 @@ setup(
     description="Fast, layout-independent training of HIVE, a looped multimodal transformer",
     long_description=(root / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    python_requires=">=3.11",
+    python_requires=">=3.14",
     packages=find_packages(include=["hive_mega*"]),
     package_data={"hive_mega": ["checkpoint/cards/*.md", "recipes/*.yaml"]},
     install_requires=(root / "requirements.txt").read_text(encoding="utf-8"),
     extras_require={
-        # From 2.13 on, its library needs cuBLAS 13.2, and this torch brings 13.1.
-        "te": ["transformer-engine[pytorch,core-cu13]==2.12.0", "torch==2.14.1"],
+        "te": ["transformer-engine[pytorch,core-cu13]==2.22.0"],
+        # mosaicml-streaming's clients for stores other than S3.
+        "stores": [
+            "azure-identity",
+            "azure-storage-blob",
+            "azure-storage-file-datalake",
+            "google-cloud-storage",
+            "oci",
+            "paramiko",
+        ],
         "wandb": ["wandb>=0.25"],
         # lmms-eval imports filelock._api, which filelock 4.7 lacks; its MathVista imports Levenshtein.
         "eval": ["lmms-eval==0.7.3", "filelock<4", "Levenshtein"],

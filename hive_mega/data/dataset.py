@@ -23,6 +23,7 @@ from hive_mega.data.format import (
     checksum,
     digest,
     from_columns,
+    require_streaming,
     with_own_images,
 )
 from hive_mega.data.stores import Damaged, FolderStore, RemoteStore
@@ -31,6 +32,7 @@ from hive_mega.errors import UserError
 
 class Dataset:
     def __init__(self, location: str, config: DataConfig) -> None:
+        require_streaming()
         self.location = location
         self.is_remote = "://" in location
         self._store = RemoteStore(location, config) if self.is_remote else FolderStore(location)

@@ -3,6 +3,7 @@
 import json
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib.util import find_spec
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +17,7 @@ from hive_mega.data.encoding.sample import Encoding, StoredSample
 from hive_mega.data.encoding.style import STYLE_FILE
 from hive_mega.data.encoding.tiling import Grid
 from hive_mega.data.encoding.tokenizer import Tokenizer
+from hive_mega.errors import UserError
 
 FORMAT_VERSION = 3  # Version 2 knows only Huginn's template and our tiling, and 1 never shares an image.
 MANIFEST = "hive-dataset.json"
@@ -52,6 +54,12 @@ class Manifest(BaseModel):
     style: FileEntry | None = None
     lengths: FileEntry
     shards: Annotated[list[ShardEntry], Field(min_length=1)]
+
+
+def require_streaming() -> None:
+    """It cannot be among our requirements, since it pins a numpy older than our Python."""
+    if not find_spec("streaming"):
+        raise UserError("data sets need one more package: pip install --no-deps mosaicml-streaming==0.13.0")
 
 
 def write_index(

@@ -4,7 +4,6 @@ import logging
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import tenacity
 
@@ -13,8 +12,6 @@ from hive_mega.data.cache import NodeCache
 from hive_mega.data.format import MANIFEST, UNFINISHED_SUFFIX, FileEntry, digest
 from hive_mega.errors import UserError
 from hive_mega.paths import expanded
-
-Result = TypeVar("Result")
 
 DAMAGED_DOWNLOADS_TO_GIVE_UP = 3
 LONGEST_PAUSE_SECONDS = 30
@@ -49,7 +46,7 @@ class FolderStore:
         if not path.is_file() or path.stat().st_size != file.size:
             raise UserError(f"{path} is missing or incomplete; copy or make the data set again")
 
-    def read(self, file: FileEntry, reader: Callable[[Path], Result]) -> Result:
+    def read[Result](self, file: FileEntry, reader: Callable[[Path], Result]) -> Result:
         path = self._folder / file.name
         try:
             return reader(path)
@@ -70,7 +67,7 @@ class RemoteStore:
             self._download(MANIFEST, Path(folder, MANIFEST), min(self._patience, OPENING_RETRY_SECONDS))
             return Path(folder, MANIFEST).read_bytes()
 
-    def read(self, file: FileEntry, reader: Callable[[Path], Result]) -> Result:
+    def read[Result](self, file: FileEntry, reader: Callable[[Path], Result]) -> Result:
         damaged = 0
         while damaged < DAMAGED_DOWNLOADS_TO_GIVE_UP:
             try:

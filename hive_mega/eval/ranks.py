@@ -3,7 +3,7 @@
 import atexit
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import TextIO, TypeVar
+from typing import TextIO
 
 import torch
 import torch.distributed as dist
@@ -12,8 +12,6 @@ from tqdm import tqdm
 
 from hive_mega.cluster.launcher import Launch
 from hive_mega.generate.batching import WINDOW
-
-T = TypeVar("T")
 
 PATIENCE = timedelta(hours=12)  # Ranks wait while the first downloads a benchmark.
 
@@ -35,13 +33,13 @@ def join_ranks(store: dist.Store | None = None) -> tuple[int, int]:
     return launch.rank, launch.ranks
 
 
-def own_share(items: Sequence[T]) -> Sequence[T]:
+def own_share[T](items: Sequence[T]) -> Sequence[T]:
     """One stretch for each rank keeps the questions about an image together."""
     rank, ranks = join_ranks()
     return items[rank * len(items) // ranks : (rank + 1) * len(items) // ranks]
 
 
-def in_windows(questions: Sequence[T], terminal: TextIO | None = None) -> Iterator[list[T]]:
+def in_windows[T](questions: Sequence[T], terminal: TextIO | None = None) -> Iterator[list[T]]:
     """As many at a time as are sorted into batches. The first rank shows a bar."""
     hidden = True if join_ranks()[0] else None
     with tqdm(total=len(questions), unit="question", leave=False, disable=hidden, file=terminal) as bar:
@@ -50,7 +48,7 @@ def in_windows(questions: Sequence[T], terminal: TextIO | None = None) -> Iterat
             bar.update(len(window))
 
 
-def gather_all(items: list[T]) -> list[T]:
+def gather_all[T](items: list[T]) -> list[T]:
     """Every rank's items, on every rank."""
     if join_ranks()[1] == 1:
         return items

@@ -4,7 +4,6 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import TypeVar
 
 import torch
 from more_itertools import all_unique
@@ -25,11 +24,10 @@ class Rule(nn.Module):
         raise NotImplementedError("a rule needs a forward(state, proposal)")
 
 
-RuleClass = TypeVar("RuleClass", bound=type[Rule])
 _registered: dict[str, type[Rule]] = {}
 
 
-def register(rule: RuleClass) -> RuleClass:
+def register[RuleClass: type[Rule]](rule: RuleClass) -> RuleClass:
     """A decorator that lets `model.rule`, checkpoints and exports name this class."""
     if not (isinstance(rule, type) and issubclass(rule, Rule)):
         raise UserError(f"only a subclass of hive_mega.Rule can be registered, not {rule!r}")

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -133,3 +134,10 @@ def test_opening_imports_nothing_heavy(scene_data):
         "print({'torch', 'transformers', 'streaming'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, scene_data], text=True) == "set()\n"
+
+
+def test_an_install_without_mosaicml_streaming_is_told_what_to_add(scene_data, monkeypatch):
+    monkeypatch.setitem(sys.modules, "streaming", None)
+    with pytest.raises(UserError, match=r"pip install --no-deps mosaicml-streaming==(\S+)") as refusal:
+        open_corpus(scene_data)
+    assert str(refusal.value).split()[-1] in (Path(__file__).parents[2] / "Makefile").read_text()

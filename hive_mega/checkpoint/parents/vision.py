@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from pydantic import BaseModel, ValidationError
@@ -16,8 +16,6 @@ from hive_mega.config.loading import describe_fault
 from hive_mega.errors import UserError
 from hive_mega.model.vision import ENCODER, MERGERS, VisionTower
 from hive_mega.model.weights import WHOLE, LazyTensor, Weights, concatenated, renamed
-
-Checked = TypeVar("Checked", bound=BaseModel)
 
 VLMS: dict[str, type[Vlm]] = {"idefics3": SmolVlm, "smolvlm": SmolVlm, "internvl": InternVl}
 PROCESSOR_SETTINGS = "processor_config.json"
@@ -93,7 +91,9 @@ def _image_processor(folder: Path) -> Mapping[str, Any] | None:
     return read_settings(folder, IMAGE_SETTINGS) if (folder / IMAGE_SETTINGS).exists() else None
 
 
-def _checked(kind: type[Checked], settings: Mapping[str, Any], **defaults: Any) -> Checked:
+def _checked[Checked: BaseModel](
+    kind: type[Checked], settings: Mapping[str, Any], **defaults: Any
+) -> Checked:
     stated = {key: value for key, value in settings.items() if value is not None}
     try:
         return kind.model_validate(defaults | stated)

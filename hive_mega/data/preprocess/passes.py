@@ -26,7 +26,15 @@ from hive_mega.data.encoding.huginn_chat import HEADER_NAMES
 from hive_mega.data.encoding.records import PLACEHOLDER, Document, Record
 from hive_mega.data.encoding.sample import Encoding
 from hive_mega.data.encoding.tokenizer import Tokenizer
-from hive_mega.data.format import FORMAT_VERSION, NOTES, REPORT, UNFINISHED_SUFFIX, VALID_FOLDER, digest
+from hive_mega.data.format import (
+    FORMAT_VERSION,
+    NOTES,
+    REPORT,
+    UNFINISHED_SUFFIX,
+    VALID_FOLDER,
+    digest,
+    require_streaming,
+)
 from hive_mega.data.preprocess.catalogue import Catalogue
 from hive_mega.data.preprocess.pieces import Piece, PieceMaker, Task, chunks_of
 from hive_mega.data.preprocess.pool import parallel_map
@@ -55,6 +63,7 @@ class Preprocessing:
     """Everything is checked here, before any work."""
 
     def __init__(self, encoding: Encoding, options: PreprocessingOptions) -> None:
+        require_streaming()
         self.output, self.encoding, self.options = options.output.resolve(), encoding, options
         self.workers = options.workers or len(os.sched_getaffinity(0))
         self._limit = SkipLimit(options.max_skipped, FEWEST_SKIPS_TO_STOP)
