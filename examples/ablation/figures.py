@@ -42,7 +42,7 @@ def exit_depths(outcomes: Outcomes, size: Size) -> Figure:
     deepest = max(depth for seeds in recurrent.values() for seed in seeds for depth in seed.exit_depths)
     depths = np.arange(1, deepest + 1)
     for offset, (variant, seeds) in zip((-0.2, 0.2), recurrent.items(), strict=True):
-        shares = np.array([[seed.exit_depths.get(depth, 0) for depth in depths] for seed in seeds])
+        shares = np.array([[seed.exit_depths.get(depth, 0) for depth in depths.tolist()] for seed in seeds])
         label = f"{variant}: mean {np.mean([seed.mean_exit_depth for seed in seeds]):.1f}"
         axes.bar(
             depths + offset, shares.mean(0), 0.4, yerr=_whiskers(shares), color=COLOURS[variant], label=label

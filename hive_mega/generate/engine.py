@@ -83,7 +83,7 @@ class Engine:
             batch = self._batch([prompts[i] for i in members], decoding, [room[i] for i in members])
             growing = {sequence: Continuation() for sequence in range(len(members))}
             hidden, depths = batch.prefill(most_depth, decoding.exit_threshold)
-            hidden = hidden[np.cumsum(batch.lengths) - 1]
+            hidden = hidden[torch.from_numpy(np.cumsum(batch.lengths) - 1)]
             while growing:
                 places = [(indices[members[sequence]], batch.lengths[sequence]) for sequence in growing]
                 logits = self.model.scorer.logits(hidden)

@@ -60,7 +60,7 @@ class Span(ABC):
     def place(self, rows: np.ndarray, values: Tensor) -> Placed:
         """From values for some of the batch's new tokens, those for the tokens that pass."""
         _, own, given = np.intersect1d(self._computed, rows, assume_unique=True, return_indices=True)
-        return Placed(torch.as_tensor(own, device=values.device), values[given])
+        return Placed(torch.as_tensor(own, device=values.device), values[torch.from_numpy(given)])
 
 
 class PromptSpan(Span):

@@ -77,7 +77,7 @@ def build_timetable(
     def may_start(index: int) -> bool:
         kept = np.sum([needs[each] for each in (*in_flight, index)], axis=0)
         return not in_flight or (
-            len(in_flight) < MAX_IN_FLIGHT_PER_LINK * (stages - 1) and kept.max() <= kept_limit
+            len(in_flight) < MAX_IN_FLIGHT_PER_LINK * (stages - 1) and float(kept.max()) <= kept_limit
         )
 
     while waiting or in_flight:

@@ -54,7 +54,7 @@ class Predictor:
             tokens = np.array([lengths.tokens[share].sum() for share in plan.shares])
             # More tokens may take one more micro-batch, and the most memory.
             dearest = np.union1d(np.argsort(-plan.loads)[:replicas], [tokens.argmax()])
-            simulated = [self.planner.plan_replica(plan, replica) for replica in dearest]
+            simulated = [self.planner.plan_replica(plan, replica) for replica in dearest.tolist()]
             slowest = max(simulated, key=self._step_seconds)
             timetables.append(slowest.timetable)
             seconds += self._step_seconds(slowest)

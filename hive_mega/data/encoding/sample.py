@@ -73,7 +73,7 @@ class StoredSample(NamedTuple):
 
     def shortened(self, encoding: Encoding, image_token: int) -> Self:
         tokens = cut(self.tokens, encoding.max_tokens)
-        tiles = np.count_nonzero(tokens.ids == image_token) // encoding.tokens_per_tile
+        tiles = int(np.count_nonzero(tokens.ids == image_token)) // encoding.tokens_per_tile
         kept = sum(total <= tiles for total in accumulate(grid.tiles for grid in self.grids))
         return self._replace(tokens=tokens, images=self.images[:kept], grids=self.grids[:kept])
 
