@@ -7,7 +7,7 @@ import time
 from multiprocessing.connection import wait
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["hive_mega.cli", "hive_mega.train.start", "streaming"])
+CONTEXT.set_forkserver_preload(["tests.support.slow_imports"])
 
 
 def start_ranks(ranks, function, *arguments):

@@ -75,7 +75,7 @@ SHAPES = {
 def _trained(metaspace):
     model = Tokenizer(models.BPE(byte_fallback=metaspace))
     if metaspace:
-        model.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        model.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
         spaces, first_space = decoders.Replace("▁", " "), decoders.Strip(" ", left=1)
         model.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse(), first_space])
     else:
@@ -86,6 +86,8 @@ def _trained(metaspace):
     )
     trainer = trainers.BpeTrainer(vocab_size=380, max_token_length=6, show_progress=False, **start)
     model.train_from_iterator(TEXTS, trainer)
+    if metaspace:  # As Llama's: no token spans two words, though the text is not split into them.
+        model.pre_tokenizer.split = False
     return json.dumps(json.loads(model.to_str()) | {"added_tokens": []})
 
 
@@ -106,11 +108,11 @@ def save_tokenizer(folder, kind, **image_settings):
     )
     if kind == "smolvlm":
         sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
-        images = transformers.Idefics3ImageProcessor(**sizes | image_settings)
+        images = transformers.Idefics3ImageProcessorPil(**sizes | image_settings)
         saved = transformers.Idefics3Processor(images, tokenizer, 4)
     if kind == "internvl":
         sizes = {"size": {"height": 24, "width": 24}, "max_patches": 6}
-        images = transformers.GotOcr2ImageProcessorFast(**sizes | image_settings)
+        images = transformers.GotOcr2ImageProcessor(**sizes | image_settings)
         saved = transformers.InternVLProcessor(images, tokenizer, transformers.InternVLVideoProcessor(), 9)
     saved.chat_template = TEMPLATES[kind]
     saved.save_pretrained(folder)

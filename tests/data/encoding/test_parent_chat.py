@@ -84,6 +84,12 @@ def edited(parents, tmp_path):
         shutil.copytree(parents[kind].folder, tmp_path, dirs_exist_ok=True)
         for name, change in files.items():
             file = tmp_path / name
+            if (
+                name == "preprocessor_config.json"
+            ):  # transformers 4 kept these settings in a file of their own.
+                processor = json.loads((tmp_path / "processor_config.json").read_bytes())
+                file.write_text(json.dumps(processor.pop("image_processor")))
+                (tmp_path / "processor_config.json").write_text(json.dumps(processor))
             if isinstance(change, dict):
                 change = json.dumps((json.loads(file.read_bytes()) if file.exists() else {}) | change)
             file.unlink() if change is None else file.write_text(change)
