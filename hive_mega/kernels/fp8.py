@@ -58,6 +58,10 @@ class Fp8Products(Products):
         product = unscaled_product(x[0], matrix[0], fast_accumulation=forward)
         return (product * x[1]).mul_(matrix[1].T).to(product.dtype)
 
+    def raw(self, x: Operand, matrix: Operand, forward: bool) -> list[Tensor]:
+        """Each token reads all the columns' scales. They are powers of two, which bf16 holds."""
+        return [unscaled_product(x[0], matrix[0], fast_accumulation=forward), x[1], matrix[1].bfloat16()]
+
     def accumulate(self, total: Tensor, terms: Sequence[Term], overwrite: bool) -> None:
         (grad, grad_scale), (x, x_scale) = map(self.by_channels, zip(*terms, strict=True))
         self.store(total, unscaled_product(grad, x, fast_accumulation=False), grad_scale, x_scale, overwrite)

@@ -21,7 +21,7 @@ E4M3 = tex.DType.kFloat8E4M3
 class TransformerEngineProducts(Products):
     """Calls the quantizer and the product directly: te.Linear's cache assumes one use per micro-batch."""
 
-    is_fp8 = True
+    is_fp8, by_rows = True, False
 
     def __init__(self) -> None:
         available, reason = te.is_fp8_available(return_reason=True)

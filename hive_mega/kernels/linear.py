@@ -13,6 +13,7 @@ class Products:
     """A linear layer's matrix products, in the tensors' own precision. Subclasses have the others."""
 
     is_fp8 = False
+    by_rows = True  # Whether a token can be cast without a look at the others.
     defers = False  # Whether all uses of a weight in a micro-batch give it one gradient product.
 
     def prepare(self, matrix: Tensor) -> Operand:
@@ -26,6 +27,10 @@ class Products:
     def multiply(self, x: Operand, matrix: Operand, forward: bool) -> Tensor:
         """x @ matrix.T"""
         return x[0] @ matrix[0].T
+
+    def raw(self, x: Operand, matrix: Operand, forward: bool) -> list[Tensor]:
+        """The same, followed by any scales of its rows and columns, which the caller applies."""
+        return [self.multiply(x, matrix, forward)]
 
     def accumulate(self, total: Tensor, terms: Sequence[Term], overwrite: bool) -> None:
         """Add the terms to the fp32 `total`, or replace it with their sum."""

@@ -20,7 +20,10 @@ class Factors(nn.Module):
 
 
 def merge(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """As one operation, which adds up in fp32 and rounds only its result."""
+    """It adds up in fp32, and rounds only its result."""
+    if weight.is_cuda and weight.dtype != torch.float32:  # cuBLAS would round the product before the sum.
+        update = torch.mm(b, a, out_dtype=torch.float32)
+        return torch.add(weight, update, alpha=scale, out=torch.empty_like(weight))
     return torch.addmm(weight, b, a, alpha=scale)
 
 

@@ -19,7 +19,9 @@ from hive_mega.planning.timetable import Compute, Timetable
 UPDATE_BYTES = 55  # Memory traffic per trained element: its gradient's copy, the norm, clipping and AdamW.
 # Per element of a trained matrix in FP8: its two casts in each step, and its gradient in each micro-batch.
 FP8_CAST_BYTES, FP8_GRADIENT_BYTES = 9, 9
-MERGE_BYTES = 8  # Per element of a matrix under LoRA: it is copied, and the factors are added to the copy.
+MERGE_BYTES = (
+    12  # Per element of a matrix under LoRA: the factors' product in fp32, and its sum with the matrix.
+)
 HOST_BYTES_PER_S = 40e9  # What an offloaded update gets.
 COLLECTIVES = 100  # In a step, on a stage that holds the whole model.
 OVERLAP_SHARE = 0.3  # Of a step's computation, at its start and its end, can have collectives beside it.

@@ -46,11 +46,22 @@ class AnyTileCount(nn.Module):
         return y if len(y) == tiles else y[:tiles]
 
 
+def use_written_kernels(module: nn.Module) -> None:
+    """If its resident layers are on a GPU, in bf16 or our own FP8. Triton needs a C compiler."""
+    layers = resident_layers(module)
+    if any(each.products.by_rows and each.weight.is_cuda and each.weight.itemsize == 2 for each in layers):
+        from hive_mega.train.fused_layers import fuse_layers
+
+        fuse_layers(module)
+
+
 def accelerate(model: HiveModel, products: Products, recompute: Recompute, compiled: bool) -> None:
     make_resident(model, products)
     stacks = [model.prelude, model.core, model.coda, *([model.vision.encoder.blocks] if model.vision else [])]
     for stack in stacks:
         for name, block in list(stack.named_children()):
+            if compiled:
+                use_written_kernels(block)
             if recompute == "selective":
                 block.mlp = Recomputed(block.get_submodule("mlp"))
             elif recompute == "full":

@@ -14,6 +14,7 @@ from hive_mega.kernels.resident import make_resident, resident_layers
 from hive_mega.model.backbones import backbone_of
 from hive_mega.model.contexts import PackedContext
 from hive_mega.model.traits import use_split_order
+from hive_mega.train.fast_path import use_written_kernels
 
 MAX_RELATIVE_ERROR = 0.15  # Sound FP8 products stay below 0.08.
 # Two samples, and a token count that is not aligned. The kernels are tuned for it, and then train.
@@ -37,6 +38,7 @@ def check_fp8_kernels(
         if in_fp8:
             make_resident(block, products)
         if in_fp8 and compiled:
+            use_written_kernels(block)
             compile_in_place(block)
         for layer in resident_layers(block):
             layer.prepare(backward=True)

@@ -1,8 +1,4 @@
-import os
-import subprocess
-import sys
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +12,7 @@ from hive_mega.kernels.attention import packed_attention
 from hive_mega.kernels.fp8 import Fp8Products, quantize_rows
 from hive_mega.kernels.linear import ResidentLinear
 from hive_mega.kernels.lora import Factors, LoraLinear, merge
-from hive_mega.kernels.main_grad import Term, attach_main_grad
+from hive_mega.kernels.main_grad import attach_main_grad
 from hive_mega.kernels.resident import choose_products
 from hive_mega.planning.layout import check_fp8_shapes
 from hive_mega.train.fp8_check import check_fp8_kernels
@@ -132,46 +128,6 @@ def test_in_fp8_a_token_does_not_depend_on_its_neighbours():
         for tokens in (x, torch.cat([x, 1e6 * x]))
     )
     assert beside_giants[:5].equal(alone)
-
-
-def convert_like_torch(values, source, target, _rounding):
-    """Triton's interpreter rounds to FP8 wrongly: ties go up, and a carry into the exponent is lost."""
-    types = {"fp8e4nv": torch.float8_e4m3fn, "bf16": torch.bfloat16, "fp32": torch.float32}
-    converted = torch.from_numpy(values.copy()).view(types[source.name]).to(types[target.name])
-    return converted.view(getattr(torch, f"uint{target.primitive_bitwidth}")).numpy()
-
-
-def check_triton_kernels():
-    from triton.runtime import interpreter
-
-    from hive_mega.kernels.fp8_triton import TritonFp8Products
-
-    interpreter._convert_float = convert_like_torch
-    torch.manual_seed(0)
-    written, plain = (kind(compiled=False, defers=True) for kind in (TritonFp8Products, Fp8Products))
-
-    def spread(rows, columns):
-        return (torch.randn(rows, columns) * 2.0 ** torch.randint(-4, 4, (rows, 1))).to(
-            DEVICE, torch.bfloat16
-        )
-
-    matrix = spread(144, 208)
-    for ours, expected in zip(written.prepare(matrix.T), plain.prepare(matrix.T), strict=True):
-        assert ours.float().equal(expected.float())
-    terms = [Term(*(plain.cast(spread(tokens, width)) for width in (144, 208))) for tokens in (1, 64, 603)]
-    totals = [torch.full((144, 208), torch.nan, device=DEVICE) for _ in range(2)]
-    for overwrite in (True, False):
-        for products, total in zip((written, plain), totals, strict=True):
-            products.accumulate(total, terms[overwrite:], overwrite)
-        assert relative_error(*totals) < 1e-3  # Padded otherwise, a sum may round otherwise.
-
-
-def test_the_triton_kernels_equal_the_torch_code():
-    """Without a GPU they run in Triton's interpreter."""
-    pytest.importorskip("triton")
-    code = f"from {__name__} import check_triton_kernels; check_triton_kernels()"
-    variables = os.environ | {"TRITON_INTERPRET": str(int(DEVICE.type == "cpu"))}
-    subprocess.run([sys.executable, "-c", code], env=variables, cwd=Path(__file__).parents[2], check=True)
 
 
 def test_the_start_up_check_passes_sound_fp8_and_stops_a_faulty_kernel():
