@@ -107,11 +107,12 @@ def check_compiled(world, precision, recompute, least_cosine):
             world, training, with_images(world, 12), [32] * 10 + [4, 4]
         )
         assert metrics["loss"] == pytest.approx(loss, rel=0.01)
-        for name, gradient in expected.items():
-            if gradient.ndim == 2:
-                assert (
-                    torch.cosine_similarity(actual[name].flatten(), gradient.flatten(), dim=0) > least_cosine
-                ), name
+        cosines = {
+            name: torch.cosine_similarity(actual[name].flatten(), gradient.flatten(), dim=0).item()
+            for name, gradient in expected.items()
+            if gradient.ndim == 2
+        }
+        assert not (low := {name: each for name, each in cosines.items() if not each > least_cosine}), low
         graphs = counters["stats"]["unique_graphs"]
         for count, depths in ((3, [2, 40, 3]), (6, [9, 1, 1, 5, 12, 7]), (1, [3])):
             take_step(training, with_images(world, count), depths)
