@@ -15,7 +15,6 @@ from hive_mega.model.traits import use_split_order
 from hive_mega.model.weights import KINDS, Weights, shapes_of
 from hive_mega.parallel.shards import Shard, shard_of
 from hive_mega.parallel.step_weights import StepWeights
-from hive_mega.parallel.tensor import split_model
 from hive_mega.parallel.topology import Topology
 from hive_mega.parallel.zero import Zero3
 from hive_mega.planning.placement import Placement
@@ -42,7 +41,9 @@ class ShardedModel:
         self.shards = {name: self.shard(name, topology.place.tensor_rank) for name in own}
         self.parameters = {name: self._allocate(name, dtype) for name in own}
         use_split_order(self.model)
-        if topology.layout.tensor > 1:
+        if topology.tensor_group:
+            from hive_mega.parallel.tensor import split_model  # Megatron takes seconds to import.
+
             splits = {name: each.split for name, each in self.traits.items() if each.split}
             split_model(self.model, splits, topology.tensor_group)
         trained = {name: parameter for name, parameter in self.parameters.items() if name in self.trained}
@@ -96,7 +97,7 @@ class ShardedModel:
         The step is skipped, and the norm is not finite, if the loss or any gradient is not.
         """
         topology = self.topology
-        if topology.layout.tensor > 1:
+        if topology.tensor_group:
             # Copies get equal gradients in theory; kernels that are not deterministic would part them.
             _add_up(self._copied_gradients, topology.tensor_group, topology, scale=1 / topology.layout.tensor)
             _add_up(self._partial_gradients, topology.tensor_group, topology, scale=1)

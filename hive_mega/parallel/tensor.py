@@ -90,7 +90,7 @@ class SplitVocabulary(VocabParallelEmbedding):
         # The best logit anywhere, and the best of the ranks that chose the target.
         bests = torch.stack([best, best.where(local_choice + self.vocab_start_index == targets, -torch.inf)])
         dist.all_reduce(bests, dist.ReduceOp.MAX, self.tp_group)
-        return vocab_parallel_cross_entropy(logits, targets), bests[0] == bests[1]
+        return vocab_parallel_cross_entropy(logits, targets, tp_group=self.tp_group), bests[0] == bests[1]
 
 
 def split_model(model: HiveModel, splits: Mapping[str, Split], group: dist.ProcessGroup) -> None:

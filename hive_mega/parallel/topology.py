@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from deepspeed.utils import groups as deepspeed_groups
-from megatron.core import parallel_state
+from more_itertools import map_reduce
 from torch import Tensor
 from torch.distributed.elastic.multiprocessing.redirects import redirect_stderr
 
@@ -38,7 +38,7 @@ class Topology:
     layout: Layout
     device: torch.device
     replica_group: dist.ProcessGroup
-    tensor_group: dist.ProcessGroup
+    tensor_group: dist.ProcessGroup | None  # None without tensor parallelism.
     links: dict[int, Link]  # To each other stage of this rank's pipeline.
     host_group: dist.ProcessGroup  # All ranks over gloo, for agreeing on things.
     timeout: timedelta
@@ -115,18 +115,15 @@ def connect(
             torch.cuda.set_device(device)
         else:
             at_end.enter_context(tuned_for_training(launch.local_ranks))
-        # Both libraries keep their groups in globals.
-        at_end.callback(parallel_state.destroy_model_parallel)
-        at_end.callback(setattr, deepspeed_groups, "mpu", deepspeed_groups.mpu)
-        # NCCL would guess the GPU of a first barrier that names none. `device_id` would serialise sends.
-        own_gpu = [device.index] if device.type == "cuda" else None
-        _make_groups(launch, layout, own_gpu, timeout, store)
+        at_end.callback(setattr, deepspeed_groups, "mpu", deepspeed_groups.mpu)  # A global of DeepSpeed's.
+        own_gpu = [device.index] if device.type == "cuda" else None  # Or a barrier would guess it.
+        _join_world(launch, own_gpu, timeout, store)
         yield Topology(
             launch,
             layout,
             device,
-            replica_group=parallel_state.get_data_parallel_group(),
-            tensor_group=parallel_state.get_tensor_model_parallel_group(),
+            replica_group=_group_along(layout, timeout, "replica"),
+            tensor_group=_group_along(layout, timeout, "tensor_rank") if layout.tensor > 1 else None,
             links=_open_links(layout, launch.rank, own_gpu, timeout),
             host_group=new_host_group(timeout),
             timeout=timeout,
@@ -137,8 +134,8 @@ def connect(
     dist.destroy_process_group()
 
 
-def _make_groups(
-    launch: Launch, layout: Layout, own_gpu: list[int] | None, timeout: timedelta, store: dist.Store | None
+def _join_world(
+    launch: Launch, own_gpu: list[int] | None, timeout: timedelta, store: dist.Store | None
 ) -> None:
     if store:
         store.set_timeout(timeout)
@@ -150,13 +147,18 @@ def _make_groups(
         timeout=timeout,
     )
     dist.barrier(device_ids=own_gpu)
-    parallel_state.initialize_model_parallel(
-        layout.tensor,
-        layout.stages,
-        order="tp-cp-ep-dp-pp",
-        distributed_timeout_minutes=timeout / timedelta(minutes=1),
-        create_gloo_process_groups=False,
-    )
+
+
+def _group_along(layout: Layout, timeout: timedelta, *axes: str) -> dist.ProcessGroup:
+    """The ranks whose place differs from this one's only in these fields.
+
+    NCCL opens each group at once, with buffers on the GPU, so Megatron's dozens of groups are not made.
+    """
+    origin = dict.fromkeys(axes, 0)
+    members = map_reduce(range(layout.ranks), lambda rank: layout.place(rank)._replace(**origin))
+    group, _ = dist.new_subgroups_by_enumeration([*members.values()], timeout)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
 
 
 def _open_links(layout: Layout, rank: int, own_gpu: list[int] | None, timeout: timedelta) -> dict[int, Link]:

@@ -15,7 +15,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
-from megatron.core import parallel_state
 
 from hive_mega import UserError, run_training
 from tests.cluster.test_watchdog import impatient_in_step_2, throw
@@ -47,7 +46,7 @@ def process_state():
         "logging": [(each.level, each.propagate, [*each.handlers], [*each.filters]) for each in loggers],
         "python": ([*warnings.filters], dict(os.environ), sys.excepthook, sys.stdout, sys.stderr),
         "torch": (torch.get_num_threads(), torch.get_default_dtype(), torch.get_rng_state().tolist()),
-        "groups": (dist.is_initialized(), parallel_state.is_initialized()),
+        "groups": dist.is_initialized(),
         # zarr keeps one event loop and its pool for a process.
         "threads": [each for each in threading.enumerate() if not each.name.startswith(("zarr", "asyncio"))],
         "children": psutil.Process().children(),

@@ -1,5 +1,6 @@
 """The few places where Python code must be told that its GPU is null. Each applies on a module's import."""
 
+import ctypes
 import os
 from typing import Any
 
@@ -10,6 +11,7 @@ ALONE = "NULL_GPU_ALONE"  # Set in a rank whose peers do not exist.
 
 def adapt_on_import() -> None:
     register_post_import_hook(_without_cudnn, "torch")
+    register_post_import_hook(_with_sizes_of_splits, "torch.distributed.distributed_c10d")
     register_post_import_hook(_without_tuning, "torch._inductor.config")
     register_post_import_hook(_without_zero3_self_check, "deepspeed.runtime.zero.utils")
     if ALONE in os.environ:
@@ -21,6 +23,17 @@ def _without_cudnn(torch: Any) -> None:
     """The driver has none. Dense attention takes FlashAttention, and a convolution ATen's own kernels."""
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _with_sizes_of_splits(c10d: Any) -> None:
+    """The driver hears nothing from the other ranks, so it is told how many a new communicator has."""
+    make_group = c10d._new_process_group_helper
+
+    def telling(ranks: int, *arguments: Any, **options: Any) -> Any:
+        ctypes.c_long.in_dll(ctypes.CDLL(None), "null_gpu_split_ranks").value = ranks
+        return make_group(ranks, *arguments, **options)
+
+    c10d._new_process_group_helper = telling
 
 
 def _without_tuning(config: Any) -> None:

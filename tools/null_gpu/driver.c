@@ -286,7 +286,7 @@ SUCCEEDS(cublasLtMatrixLayoutDestroy) SUCCEEDS(cublasLtMatrixLayoutSetAttribute)
 /* NCCL. A communicator is known by its id, which its first rank makes and torch hands to the others. */
 
 typedef struct { int64_t value, unused[15]; } Id;
-typedef struct { int64_t id; int rank, ranks, sms; } Communicator;
+typedef struct { int64_t id; int rank, ranks, sms, splits; } Communicator;
 typedef struct { size_t size; unsigned magic, version; int blocking, cluster_size, least_sms, most_sms; } Options;
 static __thread int64_t open_groups, groups;
 
@@ -304,6 +304,12 @@ int ncclCommInitRankConfig(Communicator **c, int ranks, Id id, int rank, const O
   return note_nccl(OPEN_COMMUNICATOR, *c, 0, 0, -1, 0);
 }
 int ncclCommInitRank(Communicator **c, int ranks, Id id, int rank) { return ncclCommInitRankConfig(c, ranks, id, rank, 0); }
+long null_gpu_split_ranks; /* NCCL learns it from the other ranks, and this driver from adaptations.py. */
+int ncclCommSplit(Communicator *parent, int color, int rank, Communicator **c, const Options *options) {
+  Id id = {(parent->id * 1000003ull + ++parent->splits) * 1000003ull + color};
+  if (c) *c = 0;
+  return color < 0 ? 0 : ncclCommInitRankConfig(c, null_gpu_split_ranks, id, rank, options);
+}
 int ncclCommCount(Communicator *c, int *ranks) { *ranks = c->ranks; return 0; }
 int ncclCommUserRank(Communicator *c, int *rank) { *rank = c->rank; return 0; }
 int ncclAllReduce(void *in, void *out, size_t n, int type, int how, Communicator *c, int64_t stream) {
