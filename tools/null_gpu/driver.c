@@ -245,7 +245,7 @@ int cuFuncGetAttribute(int *value, int which) {
   return 0;
 }
 ANSWERS(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 2) ANSWERS(cuOccupancyMaxActiveBlocksPerMultiprocessor, 2)
-ANSWERS(cuOccupancyMaxActiveClusters, 1)
+ANSWERS(cuOccupancyMaxActiveClusters, 1) ANSWERS_FOR_HANDLE(cuStreamIsCapturing, 0)
 CREATES(__cudaGetKernel) CREATES(cuModuleLoad) CREATES(cuModuleLoadData) CREATES(cuModuleLoadDataEx) CREATES(cuModuleGetFunction)
 SUCCEEDS(cudaFuncSetAttribute) SUCCEEDS(cudaFuncSetCacheConfig) SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuFuncSetCacheConfig)
 SUCCEEDS(cuModuleUnload)
