@@ -87,4 +87,4 @@ def test_a_step_needs_a_few_dozen_collectives_for_hundreds_of_weights():
     ]
     assert sorted(name for names in buckets for name in names) == sorted(PARAMETERS)
     assert len(buckets) < 60 and len(PARAMETERS) > 400
-    assert set(GATHER_ORDER) == set(REDUCTION_ORDER) == {"rule", *MODEL.parts()}
+    assert set(GATHER_ORDER) == set(REDUCTION_ORDER) == {"rule", "head", *MODEL.parts()}

@@ -66,7 +66,9 @@ def text_settings(written: Mapping[str, Any], kind: str, prefix: str = "") -> Ba
     settings = {**LANGUAGE_MODELS[kind], **written}
     require(settings, SUPPORTED, prefix)
     _refuse_sliding_window(settings, prefix)
-    rope = {**(settings.get("rope_parameters") or {}), **(settings.get("rope_scaling") or {})}
+    rope = {**(settings.get("rope_parameters") or {})}
+    if scaling := settings.get("rope_scaling"):  # Users add it by hand, and it replaces all but the base.
+        rope = {key: value for key, value in rope.items() if key == "rope_theta"} | scaling
     biases = ["qkv"] if kind == "qwen2" else ["qkv", "attention"] if settings.get("attention_bias") else []
     return BackboneConfig(
         family="llama",
