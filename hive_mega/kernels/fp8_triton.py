@@ -14,6 +14,7 @@ from hive_mega.kernels.main_grad import Operand
 
 TILE_ROWS, TILE_COLUMNS = 64, 128  # Each piece's tokens are padded to whole tiles.
 TILES_PER_MAXIMUM = 8  # Fewer atomic operations.
+FUSED_ADDS = {"enable_fp_fusion": True}  # Triton warns that its default is about to change.
 
 
 class TritonFp8Products(Fp8Products):
@@ -32,7 +33,17 @@ class TritonFp8Products(Fp8Products):
     ) -> None:
         rows, columns = total.shape
         _store[_grid(rows, columns)](
-            total, product, by_row, by_column, rows, columns, overwrite, TILE_ROWS, TILE_COLUMNS, num_warps=8
+            total,
+            product,
+            by_row,
+            by_column,
+            rows,
+            columns,
+            overwrite,
+            TILE_ROWS,
+            TILE_COLUMNS,
+            **FUSED_ADDS,
+            num_warps=8,
         )
 
 
@@ -44,7 +55,15 @@ def _transposed(pieces: Sequence[Any], rooms: list[int]) -> Operand:
     for values, by_row in pieces:
         grid = _grid(triton.cdiv(len(values), TILES_PER_MAXIMUM), columns)
         _raise_maxima[grid](
-            largest, values, by_row, len(values), columns, TILE_ROWS, TILE_COLUMNS, TILES_PER_MAXIMUM
+            largest,
+            values,
+            by_row,
+            len(values),
+            columns,
+            TILE_ROWS,
+            TILE_COLUMNS,
+            TILES_PER_MAXIMUM,
+            **FUSED_ADDS,
         )
     scale, result = scale_for(largest), torch.empty(columns, sum(rooms), dtype=FP8, device=device)
     for (values, by_row), room, end in zip(pieces, rooms, accumulate(rooms), strict=True):
@@ -59,6 +78,7 @@ def _transposed(pieces: Sequence[Any], rooms: list[int]) -> Operand:
             columns,
             TILE_ROWS,
             TILE_COLUMNS,
+            **FUSED_ADDS,
         )
     return result, scale
 

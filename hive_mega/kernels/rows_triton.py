@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hive_mega.kernels.fp8 import FP8
+from hive_mega.kernels.fp8_triton import FUSED_ADDS
 
 ELEMENTS_PER_WARP, MOST_WARPS = 1024, 16
 
@@ -65,6 +66,8 @@ def _gate_backward_result(grad: list[Tensor], product: list[Tensor]) -> list[Ten
 
 @turn.register_fake
 def _turn_result(product: list[Tensor], bias: Tensor, rotation: Tensor) -> list[Tensor]:
+    for size, expected in zip(rotation.shape, (product[0].shape[0], 2, bias.shape[2] // 2), strict=True):
+        torch._check(size == expected)
     return [product[0].new_empty(product[0].shape[0], *bias.shape[1:]) for _ in range(3)]
 
 
@@ -88,7 +91,7 @@ def _in_two_pieces(width: int) -> dict[str, int]:
     """Triton's sizes are powers of two, and the next one above 17,920 would be nearly half empty."""
     first = 1 << width.bit_length() - 1
     rest = triton.next_power_of_2(max(width - first, 1))
-    return {"WIDTH": width, "FIRST": first, "REST": rest, "num_warps": _warps(first)}
+    return {"WIDTH": width, "FIRST": first, "REST": rest, **_launch_options(first)}
 
 
 def _by_heads(like: Tensor) -> dict[str, int]:
@@ -99,12 +102,12 @@ def _by_heads(like: Tensor) -> dict[str, int]:
         "PAIRS": pairs,
         "ROWS": rows,
         "COLUMNS": columns,
-        "num_warps": _warps(4 * rows * columns),
+        **_launch_options(4 * rows * columns),
     }
 
 
-def _warps(elements: int) -> int:
-    return max(1, min(MOST_WARPS, elements // ELEMENTS_PER_WARP))
+def _launch_options(elements: int) -> dict[str, int]:
+    return {"num_warps": max(1, min(MOST_WARPS, elements // ELEMENTS_PER_WARP)), **FUSED_ADDS}
 
 
 @triton.jit

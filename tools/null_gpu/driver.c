@@ -195,20 +195,34 @@ int cudaMemcpy(void *target, const void *source, size_t bytes, int kind) {
 }
 int cudaMemsetAsync(void *target, int value, size_t bytes, int64_t stream) { return note((Entry){KERNEL, .stream = stream}); }
 
-/* Streams and events. */
+/* Streams and events. torch waits for no collective that has ended, so here one ends only when it is waited for. */
 
-int cudaEventRecord(int64_t event, int64_t stream) { return note((Entry){RECORD_EVENT, .stream = stream, .handle = event}); }
+enum { SLOTS = 1 << 16 };
+static long synchronisations = 1, running_since[SLOTS]; /* By event; it is over if that is not the count now. */
+static __thread int64_t stream_of_collective = -1;
+#define RUNNING_SINCE(event) running_since[(uint64_t)(event) * 0x9E3779B97F4A7C15 >> 48]
+
+static int note_synchronisation(Entry entry) { synchronisations++; return note(entry); }
+int cudaEventRecord(int64_t event, int64_t stream) {
+  RUNNING_SINCE(event) = stream == stream_of_collective ? synchronisations : 0;
+  stream_of_collective = -1;
+  return note((Entry){RECORD_EVENT, .stream = stream, .handle = event});
+}
 int cudaEventRecordWithFlags(int64_t event, int64_t stream) { return cudaEventRecord(event, stream); }
-int cudaStreamWaitEvent(int64_t stream, int64_t event) { return note((Entry){WAIT_EVENT, .stream = stream, .handle = event}); }
-int cudaEventSynchronize(int64_t event) { return note((Entry){SYNC_EVENT, .handle = event}); }
-int cudaStreamSynchronize(int64_t stream) { return note((Entry){SYNC_STREAM, .stream = stream}); }
-int cudaDeviceSynchronize(void) { return note((Entry){SYNC_DEVICE}); }
+int cudaEventQuery(int64_t event) { return RUNNING_SINCE(event) == synchronisations ? 600 /* Not ready. */ : 0; }
+int cudaStreamWaitEvent(int64_t stream, int64_t event) {
+  RUNNING_SINCE(event) = 0;
+  return note((Entry){WAIT_EVENT, .stream = stream, .handle = event});
+}
+int cudaEventSynchronize(int64_t event) { return note_synchronisation((Entry){SYNC_EVENT, .handle = event}); }
+int cudaStreamSynchronize(int64_t stream) { return note_synchronisation((Entry){SYNC_STREAM, .stream = stream}); }
+int cudaDeviceSynchronize(void) { return note_synchronisation((Entry){SYNC_DEVICE}); }
 int cudaEventElapsedTime(float *milliseconds) { *milliseconds = 20; return 0; }
 int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { *least = 0; *greatest = -5; return 0; }
 ANSWERS_FOR_HANDLE(cudaStreamIsCapturing, 0) ANSWERS_FOR_HANDLE(cudaStreamGetCaptureInfo, 0)
 CREATES(cudaStreamCreate) CREATES(cudaStreamCreateWithFlags) CREATES(cudaStreamCreateWithPriority)
 CREATES(cudaEventCreate) CREATES(cudaEventCreateWithFlags)
-SUCCEEDS(cudaEventQuery) SUCCEEDS(cudaEventDestroy) SUCCEEDS(cudaStreamQuery) SUCCEEDS(cudaStreamDestroy)
+SUCCEEDS(cudaEventDestroy) SUCCEEDS(cudaStreamQuery) SUCCEEDS(cudaStreamDestroy)
 SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 
 /* Kernels: the libraries' through the runtime, and Triton's through the driver, with their thread counts. */
@@ -292,6 +306,7 @@ static __thread int64_t open_groups, groups;
 
 static int note_nccl(enum Call call, const Communicator *c, size_t count, int type, int peer, int64_t stream) {
   static const int bytes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1}; /* By ncclDataType_t. */
+  stream_of_collective = call == OPEN_COMMUNICATOR ? -1 : stream;
   return note((Entry){call, .stream = stream, .handle = c->id, .size = count * bytes[type], .rank = c->rank,
                       .ranks = c->ranks, .peer = peer, .group = open_groups ? groups : 0, .sms = c->sms});
 }
