@@ -15,7 +15,8 @@ setup(
     package_data={"hive_mega": ["checkpoint/cards/*.md", "recipes/*.yaml"]},
     install_requires=(root / "requirements.txt").read_text(encoding="utf-8"),
     extras_require={
-        "te": ["transformer-engine[pytorch,core-cu13]==2.22.0"],
+        # Later ones include a header that torch 2.16 no longer has.
+        "te": ["transformer-engine[pytorch,core-cu13]==2.20.2"],
         # mosaicml-streaming's clients for stores other than S3.
         "stores": [
             "azure-identity",
