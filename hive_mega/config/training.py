@@ -59,10 +59,10 @@ class TrainConfig(Settings):
     betas: tuple[NonNegativeFloat, NonNegativeFloat] = Field((0.9, 0.95), description="AdamW's betas.")
     weight_decay: NonNegativeFloat = Field(1e-3, description="Decay of matrices; norms and biases have none.")
     clip: PositiveFloat = Field(1.0, description="Largest gradient norm.")
-    optimizer: Literal["torch", "apex"] = Field(
-        "torch", description="torch's fused AdamW or apex's FusedAdam."
+    optimizer: Literal["torch", "apex", "muon"] = Field(
+        "torch", description="torch's fused AdamW, apex's FusedAdam, or Muon for matrices beside the first."
     )
-    offload: bool = Field(False, description="Keep master weights and Adam's state in host memory.")
+    offload: bool = Field(False, description="Keep master weights and moments in host memory.")
     recompute: Recompute = Field("none", description="Recompute nothing, the MLPs, or whole blocks.")
     max_skips: PositiveInt = Field(5, description="Non-finite steps in a row that stop the run.")
     profile: PositiveInt | None = Field(None, description="A step to write a profiler trace of.")
@@ -85,6 +85,10 @@ class TrainConfig(Settings):
     @property
     def trains_backbone_in_full(self) -> bool:
         return self.trains_backbone and not self.lora_rank
+
+    @property
+    def uses_muon(self) -> bool:
+        return self.optimizer == "muon"
 
     def steps_on(self, samples: int) -> int:
         return self.steps or math.ceil(samples / self.global_batch)

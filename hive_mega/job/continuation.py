@@ -63,6 +63,8 @@ class Past:
             config = request.config(left_out)
         settings, old = settings_of(config), self.record.settings
         identity = {key: value for key, value in old.items() if key.startswith(IDENTITY)}
+        if "muon" in (old["train.optimizer"], config.train.optimizer):  # The two AdamWs share their state.
+            identity["train.optimizer"] = old["train.optimizer"]
         if differences := describe_differences(identity, settings):
             raise self._another_run(differences)
         for key in ORIGINS:

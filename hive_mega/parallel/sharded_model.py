@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from hive_mega.config import ModelConfig, TrainConfig
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.lora import add_factors, matrix_of
+from hive_mega.model.matrices import is_matrix
 from hive_mega.model.rules import check_rule_weights
 from hive_mega.model.traits import use_split_order
 from hive_mega.model.weights import KINDS, Weights, shapes_of
+from hive_mega.parallel.muon import Muon
 from hive_mega.parallel.shards import Shard, shard_of
 from hive_mega.parallel.step_weights import StepWeights
 from hive_mega.parallel.topology import Topology
@@ -36,6 +38,10 @@ class ShardedModel:
         self.traits = add_factors(self.model, *train.lora) if train.lora else self.model.traits()
         self.shapes = shapes_of(self.model.state_dict())
         self.trained = {name for name, traits in self.traits.items() if traits.trains(train)}
+        candidates = self.trained if train.uses_muon else ()
+        self._for_muon = {
+            name for name in candidates if is_matrix(name, self.shapes[name], self.traits[name])
+        }
         self.stages = {name: placement.stages_of(each.part, each.block) for name, each in self.traits.items()}
         own = [name for name in self.shapes if topology.place.stage in self.stages[name]]
         self.shards = {name: self.shard(name, topology.place.tensor_rank) for name in own}
@@ -47,7 +53,11 @@ class ShardedModel:
             splits = {name: each.split for name, each in self.traits.items() if each.split}
             split_model(self.model, splits, topology.tensor_group)
         trained = {name: parameter for name, parameter in self.parameters.items() if name in self.trained}
-        self.zero = Zero3(trained, self.traits, train, topology, dtype)
+        self.zero = Zero3(trained, self.traits, train, topology, dtype, self._for_muon)
+        matrices = {name: self.shapes[name] for name in trained if name in self._for_muon}
+        self._muon = (
+            Muon(matrices, self.traits, train, self.zero, topology, dtype) if train.uses_muon else None
+        )
         self.weights = StepWeights(self.model, self.zero)
         copies = [name for name in trained if self.shards[name].index is None]
         partial = list(filter(self._has_partial_gradient, copies))
@@ -63,17 +73,19 @@ class ShardedModel:
         return shard_of(self.shapes[name], self.traits[name].split, tensor_rank, self.topology.layout.tensor)
 
     def kinds(self, name: str) -> tuple[str, ...]:
+        if name in self._for_muon:  # Its momentum is stored as a first moment.
+            return KINDS[:2]
         return KINDS if name in self.trained else KINDS[:1]
 
     def piece(self, name: str, kind: str) -> Tensor:
-        """This rank's fp32 elements of a weight or an Adam moment, as a view without padding."""
+        """This rank's fp32 elements of a weight or a moment, as a view without padding."""
         if name not in self.trained:
             return self._frozen_pieces[name]
         own = self.shards[name].piece(self.topology.place.replica, self.topology.layout.replicas)
         return self.zero.state_piece(name, kind)[: own.stop - own.start]
 
     def load(self, arrays: Mapping[str, Weights], updates: int = 0) -> None:
-        """`arrays` has `weights`, and the Adam moments when resuming. Each rank reads only its pieces."""
+        """`arrays` has `weights`, and the moments when resuming. Each rank reads only its pieces."""
         replica, replicas = self.topology.place.replica, self.topology.layout.replicas
         for kind, stored in arrays.items():
             kept = {name: shape for name, shape in self.shapes.items() if kind in self.kinds(name)}
@@ -112,7 +124,10 @@ class ShardedModel:
         if not math.isfinite(loss_value):
             return loss_value, math.nan
         if math.isfinite(norm):
-            self.zero.update(lr, norm)
+            self.zero.clip(norm)
+            if self._muon:
+                self._muon.step(lr)
+            self.zero.update(lr)
             self.weights.changed()
         return loss_value, norm
 

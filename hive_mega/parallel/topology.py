@@ -76,6 +76,12 @@ class Topology:
             if error_of_a_rank:
                 raise error_of_a_rank
 
+    def open_stage_group(self) -> dist.ProcessGroup:
+        """The replicas and tensor-parallel ranks of this stage. All ranks must ask for it at once."""
+        if self.layout.tensor == 1:
+            return self.replica_group
+        return _group_along(self.layout, self.timeout, "replica", "tensor_rank")
+
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)

@@ -7,9 +7,9 @@ a few dozen buckets, never on single parameters, and its micro-batches may diffe
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import deepspeed
 import torch
@@ -29,6 +29,15 @@ GROUP_ELEMENTS = 2**27
 ALIGNED_ELEMENTS = 64
 
 
+class MuonGroup(NamedTuple):
+    """A flat group that AdamW leaves alone."""
+
+    weights: Tensor
+    gradient: Tensor
+    momentum: Tensor
+    decay: float  # For each unit of the learning rate.
+
+
 class Zero3:
     def __init__(
         self,
@@ -37,13 +46,14 @@ class Zero3:
         config: TrainConfig,
         topology: Topology,
         dtype: torch.dtype,
+        for_muon: Collection[str] = (),
     ) -> None:
         self.parameters, self.updates = dict(parameters), 0
         self._clip, self._replicas = config.clip, topology.replica_group
         # Starting an engine is a collective of all ranks, so a stage with nothing to train has one too.
         held = self.parameters or {"idle": nn.Parameter(torch.zeros(1, device=topology.device, dtype=dtype))}
-        groups = parameter_groups(parameters, traits, config, self._replicas.size())
-        groups = groups or [{"names": ["idle"], "lr_factor": 1}]
+        groups = parameter_groups(parameters, traits, config, self._replicas.size(), for_muon)
+        groups = groups or [{"names": ["idle"], "lr_factor": 1, "for_muon": False}]
         shapes = {name: parameter.shape for name, parameter in held.items()}
         stand_ins = {name: self._stand_in(parameter) for name, parameter in held.items()}
         for group in groups:
@@ -62,6 +72,8 @@ class Zero3:
         engine.optimizer.parameter_offload.destroy()  # Its hooks never run, but keep it alive for good.
         for hook in engine.optimizer._grad_acc_hooks:
             hook.remove()
+        self.muon_groups: list[MuonGroup] = []
+        self._moments: list[dict[str, Tensor]] = []
         self._prepare_masters(config.offload)
         self._places: dict[str, tuple[int, slice]] = {}
         for name, stand_in in stand_ins.items():
@@ -91,8 +103,7 @@ class Zero3:
     def state_piece(self, name: str, kind: str) -> Tensor:
         """A view of this rank's fp32 `weights`, `exp_avg` or `exp_avg_sq`."""
         index, span = self._places[name]
-        master = self._masters[index]
-        return (master.detach() if kind == "weights" else self._adam.state[master][kind])[span]
+        return (self._masters[index].detach() if kind == "weights" else self._moments[index][kind])[span]
 
     def restored(self, updates: int) -> None:
         """Call after writing to the state's pieces."""
@@ -103,10 +114,13 @@ class Zero3:
         for group in self._adam.param_groups:
             group["step"] = updates  # Where apex counts.
 
-    def update(self, lr: float, gradient_norm: float) -> None:
-        """Clip by the whole model's norm, and take an AdamW step."""
+    def clip(self, gradient_norm: float) -> None:
+        """By the whole model's norm."""
         if (factor := self._clip / (gradient_norm + 1e-6)) < 1:
             torch._foreach_mul_([master.grad for master in self._masters], factor)
+
+    def update(self, lr: float) -> None:
+        """Take an AdamW step, after any of Muon's, and hand all weights on."""
         for group in self._adam.param_groups:
             group["lr"] = lr * group["lr_factor"]
         self._adam.step()
@@ -125,17 +139,20 @@ class Zero3:
         return nn.Parameter(parameter.new_zeros(elements + -elements % multiple))
 
     def _prepare_masters(self, offloaded: bool) -> None:
-        """What DeepSpeed would do anew in each step; and Adam's state, for a checkpoint to load into."""
+        """What DeepSpeed would do anew in each step; and the moments, for a checkpoint to load into."""
         sizes = [len(master) for master in self._masters]
         gradients = self._engine.optimizer.grad_partitions_flat_buffer.split(sizes)
         for group, master, gradient in zip(self._adam.param_groups, self._masters, gradients, strict=True):
             group["params"] = [master]
             master.grad = master.grad if offloaded else gradient
-            self._adam.state[master] = {
-                "step": torch.zeros((), device=master.device),
-                "exp_avg": torch.zeros_like(master),
-                "exp_avg_sq": torch.zeros_like(master),
-            }
+            self._moments.append(moments := {"exp_avg": torch.zeros_like(master)})
+            if group["for_muon"]:
+                decay = group["weight_decay"] * group["lr_factor"]
+                self.muon_groups.append(MuonGroup(master.detach(), master.grad, moments["exp_avg"], decay))
+            else:
+                moments["exp_avg_sq"] = torch.zeros_like(master)
+                self._adam.state[master] = moments | {"step": torch.zeros((), device=master.device)}
+        self._adam.param_groups = [group for group in self._adam.param_groups if not group["for_muon"]]
 
     def _create_bucket(self, names: list[str], shapes: Mapping[str, torch.Size]) -> Bucket:
         """Gives these weights their whole values and gradients, which they keep for good."""
@@ -156,24 +173,30 @@ class Zero3:
 
 
 def parameter_groups(
-    parameters: Mapping[str, Tensor], traits: Mapping[str, Traits], config: TrainConfig, replicas: int
+    parameters: Mapping[str, Tensor],
+    traits: Mapping[str, Traits],
+    config: TrainConfig,
+    replicas: int,
+    for_muon: Collection[str] = (),
 ) -> list[dict[str, Any]]:
     """The `names` of each become one flat group. apex's FusedAdam counts a step whenever it meets one."""
     groups: list[dict[str, Any]] = []
-    filling: dict[tuple[float, float], list[str]] = {}
+    filling: dict[tuple[float, float, bool], list[str]] = {}
     for name in parameters:
         decay = config.weight_decay * traits[name].decays
         factor = config.lr_factor(traits[name].part)
-        members = filling.get((decay, factor))
+        members = filling.get(key := (decay, factor, name in for_muon))
         if members is None or sum(parameters[each].numel() for each in members) >= GROUP_ELEMENTS * replicas:
-            members = filling[decay, factor] = []
-            groups.append({"names": members, "weight_decay": decay, "lr_factor": factor})
+            members = filling[key] = []
+            groups.append(
+                {"names": members, "weight_decay": decay, "lr_factor": factor, "for_muon": name in for_muon}
+            )
         members.append(name)
     return groups
 
 
 def create_optimizer(groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Optimizer:
-    if config.optimizer == "torch":
+    if config.optimizer != "apex":
         return torch.optim.AdamW(groups, config.lr, config.betas, fused=True)
     try:
         from apex.optimizers import FusedAdam

@@ -7,6 +7,7 @@ from hive_mega.config import Config
 from hive_mega.config.anatomy import BackboneCost, Role
 from hive_mega.planning.cost import matrix_sides
 from hive_mega.planning.layout import Layout
+from hive_mega.planning.muon import Matrix, expected_matrices, share_matrices
 from hive_mega.planning.placement import Placement
 
 LOGIT_BYTES = 2**30  # A chunk of them, with its gradient.
@@ -117,6 +118,18 @@ class StageWeights:
         return sum(count for role, count in self._by_role.items() if train.trains(role)) - under_lora
 
     @cached_property
+    def muon_rounds(self) -> list[list[list[Matrix]]]:
+        """For each round and each rank of the stage, what it orthogonalises."""
+        matrices = self._muon_matrices
+        rounds = share_matrices(matrices, self.layout.replicas * self.layout.tensor)
+        return [[[matrices[index] for index in share] for share in shares] for shares in rounds]
+
+    @cached_property
+    def muon_elements(self) -> float:
+        """Of those trained, the ones without a second moment."""
+        return sum(each.returned for each in self._muon_matrices) / self.layout.tensor
+
+    @cached_property
     def device_bytes(self) -> float:
         config, replicas = self.config, self.layout.replicas
         prepared = 2 * self.matrices if config.uses_fp8 else config.element_bytes * self.merged
@@ -124,7 +137,8 @@ class StageWeights:
         partitions = config.element_bytes * (replicas > 1) + 16 * (not config.train.offload)
         # The embedding's and the head's gradient, before they reach the total.
         passing = 2 * config.element_bytes * self._vocabulary * config.train.trains_backbone_in_full
-        return whole + partitions * self.trained / replicas + passing + LOGIT_BYTES
+        spared = 4 * self.muon_elements * (not config.train.offload)
+        return whole + (partitions * self.trained - spared) / replicas + passing + LOGIT_BYTES
 
     def room(self, memory_bytes: float) -> float:
         """For activations."""
@@ -135,6 +149,15 @@ class StageWeights:
         backbone, placement = self.config.model.backbone, self.placement
         spans = [*placement.core, *placement.coda, (placement.prelude, range(backbone.prelude_blocks))]
         return sum(len(blocks) for stage, blocks in spans if stage == self.stage)
+
+    @cached_property
+    def _muon_matrices(self) -> list[Matrix]:
+        if not self.config.train.uses_muon:
+            return []
+        has_adapter, sees = (self.stage in self.placement.stages_of(part) for part in ("entry", "vision"))
+        return expected_matrices(
+            self.config, self.backbone_cost, self.layout.tensor, self._blocks, has_adapter, sees
+        )
 
     @property
     def _block_matrices(self) -> float:

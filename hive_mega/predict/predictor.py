@@ -15,6 +15,7 @@ from hive_mega.planning.memory import OUTSIDE_BYTES, StageWeights
 from hive_mega.planning.order import Lengths
 from hive_mega.planning.plan import ReplicaPlan
 from hive_mega.planning.timetable import Compute, Timetable
+from hive_mega.predict.muon import muon_bytes, muon_seconds
 
 UPDATE_BYTES = 55  # Memory traffic per trained element: its gradient's copy, the norm, clipping and AdamW.
 # Per element of a trained matrix in FP8: its two casts in each step, and its gradient in each micro-batch.
@@ -88,8 +89,10 @@ class Predictor:
         gradients = FP8_GRADIENT_BYTES * len(plan.micro_batches) * (weights.matrices - weights.merged)
         fp8 = FP8_CAST_BYTES * weights.matrices + gradients
         fp8 *= config.uses_fp8 and config.train.trains_backbone
+        update_rate = HOST_BYTES_PER_S if config.train.offload else bandwidth
         return (
-            update / (HOST_BYTES_PER_S if config.train.offload else bandwidth)
+            update / update_rate
+            + muon_seconds(weights, self.hardware, update_rate)
             + (fp8 + MERGE_BYTES * weights.merged) / bandwidth
         )
 
@@ -117,4 +120,5 @@ class Predictor:
                 deferred.pop(index, None)
         tokens = max((op.segment.inputs[0].rows for op in computes if op.segment.inputs), default=0)
         passing = tokens * self.planner.activations.passing_per_token
-        return OUTSIDE_BYTES + self.weights[stage].device_bytes + most + passing
+        weights = self.weights[stage]
+        return OUTSIDE_BYTES + weights.device_bytes + max(most + passing, muon_bytes(weights))

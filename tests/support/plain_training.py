@@ -1,4 +1,4 @@
-"""Training as a textbook has it: one process, one sample at a time, torch's AdamW."""
+"""Training as a textbook has it: one process, one sample at a time, torch's AdamW or a plain Muon."""
 
 import math
 import re
@@ -10,6 +10,7 @@ from hive_mega.model.weights import WHOLE, truncated_normal
 from hive_mega.planning.depths import draw_depths
 from hive_mega.seeds import Stream, derive_seed
 from tests.support.plain_hive import PlainHive
+from tests.support.plain_muon import PlainMuon, rows_of_matrices
 from tests.support.world import read_arrays
 
 CPU = torch.device("cpu")
@@ -63,12 +64,15 @@ def train_plainly(world, config, kind=PlainHive):
             "params": [weight],
             "weight_decay": 0 if name in exempt else train.weight_decay,
             "lr": train.lr * next((factor for word, factor in factors.items() if word in name), 1),
+            "rows": train.optimizer == "muon" and rows_of_matrices(name, weight, world.model.backbone),
         }
         for name, weight in trained.items()
     ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+    optimizers = [torch.optim.AdamW([each for each in groups if not each["rows"]], betas=(0.9, 0.95))]
+    if matrices := [each for each in groups if each["rows"]]:
+        optimizers.append(PlainMuon(matrices))
     # It follows one step of warm-up.
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, train.steps - 1)
+    schedules = [torch.optim.lr_scheduler.CosineAnnealingLR(each, train.steps - 1) for each in optimizers]
     history = []
     for step in range(1, train.steps + 1):
         ids = corpus.order(config.run.seed).ids((step - 1) * train.global_batch, train.global_batch)
@@ -79,7 +83,8 @@ def train_plainly(world, config, kind=PlainHive):
         loss = mean_loss(model, [corpus[index] for index in ids], depths, config.run.seed, step)
         loss.backward()
         history.append((loss.item(), torch.nn.utils.clip_grad_norm_(trained.values(), train.clip).item()))
-        optimizer.step()
-        if step > 1:
-            schedule.step()
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            if step > 1:
+                schedule.step()
     return history, {name: weight.detach() for name, weight in (leaves | lora).items()}
