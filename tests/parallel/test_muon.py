@@ -1,5 +1,6 @@
 """Muon on real ranks, against plain training with Muon from its definition."""
 
+import shutil
 from functools import cache, partial
 from importlib import import_module
 
@@ -41,7 +42,7 @@ def parent(llama, tmp_path_factory):
     """It starts as a looped parent does, so that zeros cut some matrices off from any gradient."""
     world = World(tmp_path_factory.mktemp("parent"), llama.shape)
     world.data.symlink_to(llama.data)
-    interrupted_copy(llama.init, world.init)
+    shutil.copytree(llama.init, world.init)
     for name, weight in read_arrays(llama.init).items():
         if name.startswith(("adapter_state", "vision.mergers")) and ".proj." in name:
             write_array(world.init, f"weights/{name}", torch.zeros_like(weight).numpy())
@@ -132,8 +133,8 @@ def test_low_precision_stays_within_its_rounding_and_resumes_bit_for_bit(
 
 @long
 def test_a_skipped_step_changes_nothing(parent, parents_run, tmp_path):
-    run = interrupted_copy(parents_run, tmp_path / "run")
+    run = shutil.copytree(parents_run, tmp_path / "run")
     before = {kind: read_arrays(run, kind) for kind in KINDS}
-    train(parent, run, layout(replicas=2), {"train.steps": 3}, plants=[partial(poison, 3, rank=1)])
-    assert Checkpoint(checkpoint_folder(run, 3)).record.updates == 2
+    train(parent, run, layout(replicas=2), {"train.steps": 5}, plants=[partial(poison, 5, rank=1)])
+    assert Checkpoint(checkpoint_folder(run, 5)).record.updates == 4
     torch.testing.assert_close({kind: read_arrays(run, kind) for kind in KINDS}, before, rtol=0, atol=0)
