@@ -5,6 +5,7 @@ import pickle
 import re
 import tempfile
 from collections import defaultdict
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -120,8 +121,16 @@ def assert_collectives_match(journals):
     for by_rank in members.values():
         first = next(iter(by_rank.values()))[0]
         assert sorted(by_rank) == list(range(first.ranks)), "a member never joined"
-        calls = [[_same_for_all_members(entry) for entry in entries] for entries in by_rank.values()]
-        assert all(each == calls[0] for each in calls)
+        for pair in combinations(by_rank, 2):  # A transfer concerns only its two ends.
+            one, other = (
+                [
+                    _same_for_all_members(entry)
+                    for entry in by_rank[rank]
+                    if entry.call not in TRANSFERS or {rank, entry.peer} == set(pair)
+                ]
+                for rank in pair
+            )
+            assert one == other
 
 
 def _same_for_all_members(entry):

@@ -29,6 +29,13 @@ def hand_over(source, target, event):
 
 GATHER = [*hand_over(MAIN, NCCL, 1), call(Call.ALL_GATHER, stream=NCCL, size=A_SECOND_OF_GATHERING, ranks=64)]
 
+# A second's worth in from two other nodes, and meanwhile less from this node, and less out.
+EXCHANGE = [
+    call(way, stream=NCCL, group=1, ranks=64, peer=peer, size=round(size))
+    for peer, received in ((1, 180e9), (8, 15e9), (16, 30e9))
+    for way, size in ((Call.SEND, 10e9), (Call.RECEIVE, received))
+]
+
 
 @pytest.mark.parametrize(
     ("calls", "expected"),
@@ -39,12 +46,22 @@ GATHER = [*hand_over(MAIN, NCCL, 1), call(Call.ALL_GATHER, stream=NCCL, size=A_S
         ([*GATHER, *hand_over(NCCL, MAIN, 2), kernel(2)], {"work": 2, "waiting_for_collectives": 1}),
         ([*GATHER, kernel(2), *hand_over(NCCL, MAIN, 2)], {"work": 2, "slowed_by_collectives": 0.25}),
         ([kernel(2), *GATHER], {"work": 2, "waiting_for_collectives": 1}),
+        (EXCHANGE, {"waiting_for_collectives": 1}),
         (
             [kernel(5), *[kernel(0)] * rule.LAUNCH_QUEUE, kernel(1, host_seconds=2)],
             {"work": 6, "waiting_for_host": 2},
         ),
     ],
-    ids=["host ahead", "host behind", "a wait", "exposed", "overlapped", "after its input", "full queue"],
+    ids=[
+        "host ahead",
+        "host behind",
+        "a wait",
+        "exposed",
+        "overlapped",
+        "after its input",
+        "all-to-all",
+        "full queue",
+    ],
 )
 def test_streams_and_the_host_overlap_as_on_a_gpu(calls, expected):
     seconds = replay([*calls, call(Call.SYNC_DEVICE)])

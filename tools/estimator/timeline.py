@@ -5,9 +5,11 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from more_itertools import map_reduce
+
 from estimator import rule
 from estimator.trace import TracedCall
-from null_gpu.journal import COLLECTIVES, KERNELS, Call, Entry
+from null_gpu.journal import COLLECTIVES, KERNELS, TRANSFERS, Call, Entry
 
 WAITING_FOR_HOST, WAITING_FOR_COLLECTIVES = "waiting_for_host", "waiting_for_collectives"
 SLOWED_BY_COLLECTIVES, HOST_COPIES = "slowed_by_collectives", "host_copies"
@@ -25,6 +27,9 @@ def replay(calls: Sequence[TracedCall]) -> dict[str, float]:
     """The seconds from the first call to the last one's end, by what the GPU spent them on."""
     gpu, groups = _Gpu(), set()
     events: dict[int, _Task] = {}
+    exchanges = map_reduce(
+        (each.entry for each in calls if each.entry.call in TRANSFERS), lambda each: each.group
+    )
     for entry, host_seconds, price in calls:
         gpu.run(seconds=host_seconds + _driver_seconds(entry))
         if entry.call in KERNELS:
@@ -39,6 +44,10 @@ def replay(calls: Sequence[TracedCall]) -> dict[str, float]:
                 seconds += rule.collective_latency(entry.ranks, both_ways)
             groups.add(entry.group)
             gpu.enqueue(entry.stream, _Task(WAITING_FOR_COLLECTIVES, seconds))
+        elif entry.call in TRANSFERS and entry.group:  # All of a group are one all-to-all.
+            if transfers := exchanges.pop(entry.group, None):
+                gpu.run(seconds=rule.LIBRARY_CALL_SECONDS)
+                gpu.enqueue(entry.stream, _Task(WAITING_FOR_COLLECTIVES, _exchange_seconds(transfers)))
         elif entry.call == Call.RECORD_EVENT:
             events[entry.handle] = gpu.enqueue(entry.stream, _Task())
         elif entry.call == Call.WAIT_EVENT:
@@ -51,6 +60,13 @@ def replay(calls: Sequence[TracedCall]) -> dict[str, float]:
         else:
             raise ValueError(f"one rank's trace cannot price {entry.call.name}")
     return dict(gpu.seconds.most_common())
+
+
+def _exchange_seconds(transfers: list[Entry]) -> float:
+    sent, received = (
+        {each.peer: each.size for each in transfers if each.call == way} for way in (Call.SEND, Call.RECEIVE)
+    )
+    return rule.exchange_seconds(transfers[0].rank, sent, received)
 
 
 def _driver_seconds(entry: Entry) -> float:

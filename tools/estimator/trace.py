@@ -17,10 +17,10 @@ from triton import JITFunction
 from estimator.operations import price_inductor_kernel, price_operation, price_written_kernel
 from estimator.rule import Price
 from null_gpu import journal
-from null_gpu.journal import COLLECTIVES, Call, Entry
+from null_gpu.journal import COLLECTIVES, TRANSFERS, Call, Entry
 
 # Watching changes a few of autograd's copies, and never these.
-LANDMARKS = {Call.PRODUCT, Call.DRIVER_KERNEL, Call.SYNC_DEVICE, *COLLECTIVES}
+LANDMARKS = {Call.PRODUCT, Call.DRIVER_KERNEL, Call.SYNC_DEVICE, *COLLECTIVES, *TRANSFERS}
 
 
 class TracedCall(NamedTuple):
