@@ -60,7 +60,7 @@ class TrainConfig(Settings):
     weight_decay: NonNegativeFloat = Field(1e-3, description="Decay of matrices; norms and biases have none.")
     clip: PositiveFloat = Field(1.0, description="Largest gradient norm.")
     optimizer: Literal["torch", "apex", "muon"] = Field(
-        "torch", description="torch's fused AdamW, apex's FusedAdam, or Muon for matrices beside the first."
+        "torch", description="torch's fused AdamW, apex's FusedAdam, or Muon with AdamW for non-matrices."
     )
     offload: bool = Field(False, description="Keep master weights and moments in host memory.")
     recompute: Recompute = Field("none", description="Recompute nothing, the MLPs, or whole blocks.")
