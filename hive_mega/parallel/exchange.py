@@ -4,13 +4,13 @@ A matrix is put together shard after shard, so its rows and columns are not in t
 That is enough for a function that treats them all alike.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce
 from torch import Tensor
 
 from hive_mega.model.matrices import stacked_rows
@@ -26,6 +26,10 @@ class Run(NamedTuple):
     ranks: tuple[int, ...]  # Within the stage. Several, where tensor-parallel ranks repeat the weight.
     start: int
     length: int
+
+    def sender(self, owner: int) -> int:
+        """One copy is enough: the one that has the owner's place among the tensor-parallel ranks."""
+        return self.ranks[owner % len(self.ranks)]
 
 
 class Scattered(NamedTuple):
@@ -67,32 +71,35 @@ class Exchange:
         self._group, own = group, group.rank()
         # Matrices of one form are computed together, so they travel side by side.
         batches = [map_reduce(share, lambda each: (each.matrix.rows, each.widths)) for share in shares]
-        runs = [
-            [(each, run) for batch in by_form.values() for each in batch for run in each.runs]
-            for by_form in batches
-        ]
-
-        def sender(run: Run, owner: int) -> int:
-            return run.ranks[owner % len(run.ranks)]
-
-        held = [(owner, *each) for owner, share in enumerate(runs) for each in share if own in each[1].ranks]
-        sent = [(owner, each, run) for owner, each, run in held if sender(run, owner) == own]
-        # This rank's runs: those that `apply` is to be given, and those that it returns.
-        self.sent, self.returned = ([(each, run) for _, each, run in listed] for listed in (sent, held))
         self._batches = [
-            (*form, len(batch), sum(len(each.runs) for each in batch)) for form, batch in batches[own].items()
+            (rows, widths, len(batch), sum(len(each.runs) for each in batch))
+            for (rows, widths), batch in batches[own].items()
         ]
-        owned = [run for _, run in runs[own]]
+        routes = [
+            (owner, each, run)
+            for owner, by_form in enumerate(batches)
+            for each in flatten(by_form.values())
+            for run in each.runs
+        ]
+
+        held = [(owner, each, run) for owner, each, run in routes if own in run.ranks]
+        sent = [(owner, each, run) for owner, each, run in held if run.sender(owner) == own]
+        self.sent = [(each, run) for _, each, run in sent]
+        self.returned = [(each, run) for _, each, run in held]
+
+        owned = [run for owner, _, run in routes if owner == own]
         self._lengths = [run.length for run in owned]
-        arriving = sorted((sender(run, own), index) for index, run in enumerate(owned))
+        arriving = sorted((run.sender(own), index) for index, run in enumerate(owned))
         leaving = sorted((rank, index) for index, run in enumerate(owned) for rank in run.ranks)
         self._arriving, self._leaving = ([index for _, index in each] for each in (arriving, leaving))
-        self._there, self._back = (
-            (
-                self._totals([(rank, run) for rank, _, run in pieces]),
-                self._totals([(rank, owned[index]) for rank, index in whole]),
-            )
-            for pieces, whole in ((sent, arriving), (held, leaving))
+
+        self._there = (
+            self._totals((owner, run) for owner, _, run in sent),
+            self._totals((rank, owned[index]) for rank, index in arriving),
+        )
+        self._back = (
+            self._totals((rank, owned[index]) for rank, index in leaving),
+            self._totals((owner, run) for owner, _, run in held),
         )
 
     def apply(self, function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
@@ -100,7 +107,7 @@ class Exchange:
         values = self._swap(values, *self._there)
         if self._batches:
             values = torch.cat(self._computed(function, values))
-        return self._swap(values, *reversed(self._back))
+        return self._swap(values, *self._back)
 
     def _computed(self, function: Callable[[Tensor], Tensor], arrived: Tensor) -> list[Tensor]:
         """The results' runs, in the order in which they leave."""
@@ -122,7 +129,7 @@ class Exchange:
         dist.all_to_all_single(arrived, values, received, sent, self._group)
         return arrived
 
-    def _totals(self, runs: list[tuple[int, Run]]) -> list[int]:
+    def _totals(self, runs: Iterable[tuple[int, Run]]) -> list[int]:
         """The elements for each rank."""
         totals = [0] * self._group.size()
         for rank, run in runs:
