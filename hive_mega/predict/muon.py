@@ -14,8 +14,9 @@ def muon_seconds(weights: StageWeights, hardware: Hardware, update_bytes_per_s: 
     """In each round all ranks send, compute and send back, and each of the three waits for the slowest."""
     layout, element_bytes = weights.layout, weights.config.element_bytes
     ranks = layout.replicas * layout.tensor
-    near = min(ranks, hardware.devices_per_node)
-    per_byte = max((near - 1) / hardware.node_bytes_per_s, (ranks - near) / hardware.link(ranks)) / ranks
+    per_byte = (
+        (ranks - 1) / ranks / hardware.link(ranks)
+    )  # Some matrices have no piece on their owner's node.
     flop_per_s = hardware.flop_per_s / hardware.slowness.head  # The head's products are never FP8 either.
 
     def computing(matrix: Matrix) -> float:

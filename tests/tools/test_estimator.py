@@ -29,10 +29,10 @@ def hand_over(source, target, event):
 
 GATHER = [*hand_over(MAIN, NCCL, 1), call(Call.ALL_GATHER, stream=NCCL, size=A_SECOND_OF_GATHERING, ranks=64)]
 
-# A second's worth in from two other nodes, and meanwhile less from this node, and less out.
+# A second's worth in from two peers, beside less that goes out, and a rank's own share.
 EXCHANGE = [
     call(way, stream=NCCL, group=1, ranks=64, peer=peer, size=round(size))
-    for peer, received in ((1, 180e9), (8, 15e9), (16, 30e9))
+    for peer, received in ((0, 180e9), (8, 15e9), (16, 30e9))
     for way, size in ((Call.SEND, 10e9), (Call.RECEIVE, received))
 ]
 

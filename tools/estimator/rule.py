@@ -5,7 +5,7 @@ shown. docs/estimate.md gives the source of each published figure. The others ar
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 # Published peaks.
@@ -108,15 +108,14 @@ def collective_seconds(whole_bytes: int, ranks: int, both_ways: bool) -> float:
     return (1 + both_ways) * whole_bytes * (ranks - 1) / ranks / rate
 
 
-def exchange_seconds(rank: int, sent: Mapping[int, int], received: Mapping[int, int]) -> float:
-    """An all-to-all, from one rank's bytes by peer. It has only its own link to other nodes, each way."""
+def exchange_seconds(moved_bytes: int, ranks: int) -> float:
+    """An all-to-all, from what a rank sends or receives, whichever is more.
 
-    def one_way(by_peer: Mapping[int, int]) -> float:
-        near = sum(size for peer, size in by_peer.items() if peer // GPUS_PER_NODE == rank // GPUS_PER_NODE)
-        far = sum(by_peer.values()) - near
-        return max(near / (NVLINK_BYTES_PER_S * NVLINK_SHARE), far / (NETWORK_BYTES_PER_S * NETWORK_SHARE))
-
-    return COLLECTIVE_SECONDS + HOP_SECONDS * (len(sent) - 1) + max(one_way(sent), one_way(received))
+    It lasts as long as for a rank with as much to move, whose peers are all on other nodes.
+    """
+    is_one_node = ranks <= GPUS_PER_NODE
+    rate = NVLINK_BYTES_PER_S * NVLINK_SHARE if is_one_node else NETWORK_BYTES_PER_S * NETWORK_SHARE
+    return moved_bytes / rate + collective_latency(ranks, both_ways=False)
 
 
 def collective_latency(ranks: int, both_ways: bool) -> float:

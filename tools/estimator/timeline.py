@@ -63,10 +63,9 @@ def replay(calls: Sequence[TracedCall]) -> dict[str, float]:
 
 
 def _exchange_seconds(transfers: list[Entry]) -> float:
-    sent, received = (
-        {each.peer: each.size for each in transfers if each.call == way} for way in (Call.SEND, Call.RECEIVE)
-    )
-    return rule.exchange_seconds(transfers[0].rank, sent, received)
+    with_others = [each for each in transfers if each.peer != each.rank]
+    moved = max(sum(each.size for each in with_others if each.call == way) for way in TRANSFERS)
+    return rule.exchange_seconds(moved, transfers[0].ranks)
 
 
 def _driver_seconds(entry: Entry) -> float:
