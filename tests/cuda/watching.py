@@ -5,7 +5,7 @@ import pickle
 import re
 import tempfile
 from collections import defaultdict
-from itertools import combinations
+from itertools import combinations, groupby
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -121,16 +121,15 @@ def assert_collectives_match(journals):
     for by_rank in members.values():
         first = next(iter(by_rank.values()))[0]
         assert sorted(by_rank) == list(range(first.ranks)), "a member never joined"
-        for pair in combinations(by_rank, 2):  # A transfer concerns only its two ends.
-            one, other = (
-                [
-                    _same_for_all_members(entry)
-                    for entry in by_rank[rank]
-                    if entry.call not in TRANSFERS or {rank, entry.peer} == set(pair)
-                ]
-                for rank in pair
-            )
-            assert one == other
+        for one, other in combinations(by_rank, 2):
+            assert _shared_with(other, by_rank[one]) == _shared_with(one, by_rank[other])
+
+
+def _shared_with(peer, entries):
+    """A transfer concerns only its two ends, and those that start together have no order."""
+    shared = (entry for entry in entries if entry.call not in TRANSFERS or entry.peer == peer)
+    together = groupby(shared, lambda entry: (entry.call in TRANSFERS and entry.group) or object())
+    return [sorted(map(_same_for_all_members, each)) for _, each in together]
 
 
 def _same_for_all_members(entry):
