@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hive_mega.checkpoint.best import SCORE, Score, best_checkpoint, link_best, stored_score
 from hive_mega.checkpoint.format import (
     METRICS,
     Checkpoint,
@@ -68,6 +69,7 @@ class Checkpointer:
         self.saved_step, self.saved_at = 0, time.monotonic()
         self._snapshot: dict[ArrayJob, Tensor] = {}
         self._earlier: Path | None = None  # This run's checkpoint that was last loaded or written.
+        self._best: Score | None = None
         self._jobs = self._assign_writers()
         self._group = new_host_group(self.topology.timeout)  # The background thread's own.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -91,10 +93,18 @@ class Checkpointer:
             for damaged in folders[position + 1 :] if self.topology.is_main else []:
                 damaged.rename(damaged.with_name(f"{damaged.name}.damaged-{time.time_ns()}"))
             self.saved_step = checkpoint.record.step
+            self._best = self.topology.collect(stored_score(self.run) if self.topology.is_main else None)[0]
             # A branch shares no file with its parent.
             self._earlier = folder if folder == checkpoint_folder(self.run, self.saved_step) else None
             return self.saved_step
         return 0
+
+    def offer(self, score: Score) -> None:
+        if math.isfinite(score.loss) and score.beats(self._best):
+            self._best = score
+
+    def is_best(self, step: int) -> bool:
+        return self._best is not None and self._best.step == step
 
     def save(self, step: int, final: bool = False, background: bool = True) -> None:
         """Returns once training may go on; `wait` returns once the checkpoint is safe on disk."""
@@ -119,7 +129,10 @@ class Checkpointer:
             max_tokens=encoding.max_tokens,
             lora_scale=lora.scale if lora else None,
         )
-        self._saving = self._thread.submit(self._write, record, pieces, final)
+        marks = {FINAL: ""} if final else {}
+        if self._best and self.is_best(step):
+            marks[SCORE] = self._best.model_dump_json()
+        self._saving = self._thread.submit(self._write, record, pieces, marks)
         self.saved_step, self.saved_at = step, time.monotonic()
         if not background:
             self.wait()
@@ -150,7 +163,7 @@ class Checkpointer:
         self._snapshot = self._snapshot or {job: torch.empty(len(piece)) for job, piece in pieces.items()}
         return {job: self._snapshot[job].copy_(piece) for job, piece in pieces.items()}
 
-    def _write(self, record: CheckpointRecord, pieces: dict[ArrayJob, Tensor], final: bool) -> None:
+    def _write(self, record: CheckpointRecord, pieces: dict[ArrayJob, Tensor], marks: dict[str, str]) -> None:
         folder = checkpoint_folder(self.run, record.step)
         partial = folder.with_name(f"{folder.name}.partial")
         if self.topology.is_main:
@@ -160,7 +173,7 @@ class Checkpointer:
         unwritten = [job for job in self._jobs if job not in linked]
         failure = self._first_failure(self._write_arrays(partial, unwritten, pieces))
         if self.topology.is_main:
-            failure = failure or _attempt(self._commit, partial, folder, record, final)
+            failure = failure or _attempt(self._commit, partial, folder, record, marks)
             self._remove_partial()
         if failure := self._first_failure(failure):
             raise UserError(
@@ -237,18 +250,21 @@ class Checkpointer:
                 logical.index_copy_(shard.dim, shard.index, values)
         return logical
 
-    def _commit(self, partial: Path, folder: Path, record: CheckpointRecord, final: bool) -> None:
+    def _commit(self, partial: Path, folder: Path, record: CheckpointRecord, marks: dict[str, str]) -> None:
         self.corpus.tokenizer.save(partial)
-        if final:
-            (partial / FINAL).touch()
+        for name, content in marks.items():
+            (partial / name).write_text(content)
         write_index(partial, record, {job.path: self.sharded.shapes[job.name] for job in self._jobs})
         if (self.run / METRICS).exists():  # A power cut must not leave a gap before the resumed step.
             sync(self.run / METRICS)
         partial.rename(folder)
         sync(folder.parent)
+        link_best(self.run)
         sync(self.run)
+        best = best_checkpoint(self.run)
         for old in list_checkpoints(self.run)[: -self.config.checkpoint.keep]:
-            if not (old / FINAL).exists():  # Renamed, so that a kill never leaves half a checkpoint.
+            if old != best and not (old / FINAL).exists():
+                # Renamed, so that a kill never leaves half a checkpoint.
                 old.rename(old.with_name(f"{old.name}.partial"))
 
     def _assign_writers(self) -> list[ArrayJob]:

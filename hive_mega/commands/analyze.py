@@ -1,6 +1,7 @@
 """Draw the paper's figures for one model, or for two side by side."""
 
 import argparse
+import logging
 from typing import TYPE_CHECKING, Any
 
 from hive_mega.commands.arguments import MODEL_HELP, add_model_options, add_question_options, options_for
@@ -12,6 +13,8 @@ from hive_mega.paths import local_path
 
 if TYPE_CHECKING:
     from hive_mega.api.exams import Exam
+
+log = logging.getLogger(__name__)
 
 DEPTHS = (1, 2, 4, 8, 16, 32)
 
@@ -87,7 +90,7 @@ def _study(
 ) -> dict[str, Any]:
     from hive_mega.api.exams import measure, open_generator
     from hive_mega.eval.exact_match import ExactMatch
-    from hive_mega.eval.latents import study_latents
+    from hive_mega.eval.latents import study_latents, study_state_use
 
     generator = open_generator(model, options)
     prompt = generator.encode(arguments.prompt, arguments.image) if arguments.prompt else None
@@ -95,7 +98,11 @@ def _study(
     if prompt is None:
         assert isinstance(exam, ExactMatch), "--tasks needs a --prompt"
         prompt = generator.encode(exam.asked[0].messages, exam.asked[0].images)
+    loop = study_state_use(generator, exam.asked, sweep[-2]) if isinstance(exam, ExactMatch) else None
+    if loop and loop["warning"]:
+        log.warning("%s: %s", model, loop["warning"])
     return {
+        "loop": loop,
         "results": [{key: each[key] for key in each if key != "answers"} for each in results],
         "latents": study_latents(generator, prompt, sweep[-1]),
     }

@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace) -> None:
         for prediction in (each.prediction for each in candidates):
             if (prediction.layout.tensor, prediction.layout.stages) == named != (1, 1):
                 drawn = prediction
-        draw_timeline(drawn.timetable, f"One pipeline of {drawn.layout}, step 1 (predicted)", picture)
+        draw_timeline(drawn.timetable, f"One pipeline of {drawn.layout}, one step (predicted)", picture)
 
 
 def _shape(request: Request) -> dict[str, Any]:

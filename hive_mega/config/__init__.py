@@ -5,6 +5,7 @@ from hive_mega.config.base import Settings
 from hive_mega.config.data import MAX_TILES, DataConfig
 from hive_mega.config.depth import MAX_DEPTH, PAPER_DEPTH, Depth, DepthConfig
 from hive_mega.config.loading import (
+    LENGTHS,
     ORIGINS,
     REQUIRED,
     Request,

@@ -1,8 +1,8 @@
 """The `depth.*` settings."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hive_mega.config.base import Settings
 
@@ -19,7 +19,17 @@ class DepthConfig(Settings):
     )
     sigma: PositiveFloat = Field(0.5, le=1, description="Deviation of the rate's logarithm.")
     fixed: Depth | None = Field(None, description="One depth for all samples; 1 is the paper's ablation.")
+    least: Depth = Field(1, description="A shallower draw is raised to this.")
+    ramp: float = Field(
+        0, ge=0, le=1, description="Share of the steps over which the mean depth rises from 1."
+    )
     grad_window: Depth = Field(8, description="How many of the last iterations carry gradient.")
     draw: Literal["per_sample", "per_step"] = Field(
         "per_sample", description="Stratify depths over the batch, or share one draw among the deep samples."
     )
+
+    @model_validator(mode="after")
+    def _least_fits(self) -> Self:
+        if self.fixed and self.fixed < self.least:
+            raise ValueError(f"fixed={self.fixed} is below least={self.least}")
+        return self

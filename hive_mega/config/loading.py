@@ -19,6 +19,7 @@ from hive_mega.paths import expanded, local_path, refuse_url
 
 REQUIRED = "???"  # In a recipe: a value that only the user can give.
 ORIGINS = ("model.init", "model.vision_init", "run.branch_from")
+LENGTHS = ("train.steps", "train.epochs")
 LOCAL_PATHS = ("run.dir", "run.branch_from", "data.cache_dir")
 SOURCES = ("model.init", "model.vision_init", "data.train", "data.valid", "data.tokenizer")  # Or remote.
 
@@ -53,6 +54,8 @@ class Request:
         layers = [read_settings_file(local_path(str(file))) for file in always_iterable(files)]
         layers += [*map(parse_override, overrides), read_mapping(settings or {})]
         given = {key: value for each in layers for key, value in checked_settings(each).items()}
+        if any(map(given.get, LENGTHS)):  # Steps replace the epochs of a recipe or a run, and vice versa.
+            given = dict.fromkeys(LENGTHS) | given
         _refuse_impossible(given)
         return cls(found, int(stage), given)
 

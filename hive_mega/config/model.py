@@ -115,12 +115,19 @@ class VisionConfig(Settings):
     taps: tuple[PositiveInt, ...] = Field(
         (6, 12, 18, 24), description="Blocks, from 1, that feed cues, in order; [] is the ablation without."
     )
+    cues: Literal["once", "persistent"] = Field(
+        "once", description="Whether a cue enters one iteration, as in the paper, or that and all later ones."
+    )
     mean: tuple[float, float, float] = Field(
         (0.485, 0.456, 0.406), description="Mean of each colour channel."
     )
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = Field(
         (0.229, 0.224, 0.225), description="Deviation of each colour channel."
     )
+
+    @property
+    def cues_persist(self) -> bool:
+        return self.cues == "persistent"
 
     @property
     def tokens_per_side(self) -> int:

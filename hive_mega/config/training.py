@@ -33,12 +33,18 @@ class ModelSection(Settings):
     rule: str | None = Field(
         None, description="A registered class that makes the next state; none is HIVE's."
     )
+    fresh_adapter: Literal["random", "identity"] = Field(
+        "random", description="How a fresh Huginn's adapter starts; identity is 0.7 I in both halves."
+    )
     backbone: BackboneConfig = BackboneConfig()
     vision: VisionConfig = VisionConfig()
 
 
 class TrainConfig(Settings):
-    steps: PositiveInt | None = Field(None, description="Optimizer steps; none is one epoch.")
+    steps: PositiveInt | None = Field(None, description="Optimizer steps; none leaves them to train.epochs.")
+    epochs: PositiveFloat | None = Field(
+        None, le=1e6, description="Passes over the data, in place of train.steps; none is one."
+    )
     global_batch: PositiveInt = Field(256, le=2**18, description="Samples in a step.")
     micro_batch_tokens: PositiveInt | None = Field(
         None, description="Most tokens packed into a micro-batch; none is as many as the GPU's memory holds."
@@ -55,7 +61,12 @@ class TrainConfig(Settings):
     lr: PositiveFloat = Field(1e-5, description="Peak learning rate.")
     vision_lr_factor: PositiveFloat = Field(1.0, description="Scales it for encoder, projector and mergers.")
     adapter_lr_factor: PositiveFloat = Field(1.0, description="Scales it for the adapter.")
-    warmup: float = Field(0.03, ge=0, lt=1, description="Share of the steps that warm up; then cosine decay.")
+    warmup: float = Field(0.03, ge=0, lt=1, description="Share of the steps that warm up.")
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = Field(
+        "cosine", description="The learning rate after warm-up; wsd holds it, then lowers it linearly."
+    )
+    decay: float = Field(0.2, gt=0, le=1, description="Share of the steps in which wsd lowers it.")
+    lr_floor: float = Field(0, ge=0, le=1, description="Share of the peak that the schedule ends at.")
     betas: tuple[NonNegativeFloat, NonNegativeFloat] = Field((0.9, 0.95), description="AdamW's betas.")
     weight_decay: NonNegativeFloat = Field(1e-3, description="Decay of matrices; norms and biases have none.")
     clip: PositiveFloat = Field(1.0, description="Largest gradient norm.")
@@ -91,7 +102,7 @@ class TrainConfig(Settings):
         return self.optimizer == "muon"
 
     def steps_on(self, samples: int) -> int:
-        return self.steps or math.ceil(samples / self.global_batch)
+        return self.steps or max(1, math.ceil(round((self.epochs or 1) * samples / self.global_batch, 6)))
 
     def lr_factor(self, part: Part) -> float:
         factors = {"vision": self.vision_lr_factor} | dict.fromkeys(
@@ -104,6 +115,10 @@ class TrainConfig(Settings):
 
     @model_validator(mode="after")
     def _optimizer_fits(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("steps and epochs are both set; write null for one")
+        if self.schedule == "wsd" and self.warmup + self.decay > 1:
+            raise ValueError("warmup and decay add up to more than all the steps")
         if max(self.betas) >= 1:
             raise ValueError("betas must be below 1")
         if self.offload and self.optimizer == "apex":
@@ -115,6 +130,8 @@ class ValidConfig(Settings):
     every: PositiveInt = Field(500, description="Steps between validations; the last step has one too.")
     depths: tuple[Depth, ...] = Field((1, 8, 32), min_length=1, description="Depths to validate at.")
     samples: PositiveInt = Field(512, description="Most samples of data.valid to use.")
+    probes: NonNegativeInt = Field(32, description="How many of them show what the state and the cues add.")
+    answers: NonNegativeInt = Field(4, le=64, description="How many of them are answered, for TensorBoard.")
 
 
 class ParallelConfig(Settings):
@@ -131,6 +148,9 @@ class CheckpointConfig(Settings):
     )
     minutes: PositiveFloat | None = Field(None, description="Most minutes between saves; none is 30.")
     keep: PositiveInt = Field(2, description="How many of the newest checkpoints are kept.")
+    keep_best: bool = Field(
+        False, description="Also keep the one with the least validation loss, as RUN/best."
+    )
 
     @property
     def saves(self) -> bool:
@@ -139,6 +159,12 @@ class CheckpointConfig(Settings):
     @property
     def seconds(self) -> float:
         return 60 * (self.minutes or 30)
+
+    @model_validator(mode="after")
+    def _best_is_saved(self) -> Self:
+        if self.keep_best and not self.saves:
+            raise ValueError("keep_best=true cannot be used with every=0, which never saves")
+        return self
 
 
 class RunConfig(Settings):
@@ -185,7 +211,7 @@ class Config(Settings):
     @property
     def usual_depth(self) -> int:
         """For inference: the mean rate, as in the paper, but deep enough for every cue."""
-        return self.depth.fixed or max(round(self.depth.mean), len(self.model.vision.taps), 1)
+        return self.depth.fixed or max(round(self.depth.mean), len(self.model.vision.taps), self.depth.least)
 
     def defers_fp8_gradients(self, on_gpu: bool) -> bool:
         """They keep what recomputation is to spare; uncompiled, they take fp32 copies that no GPU holds."""

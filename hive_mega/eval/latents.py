@@ -1,5 +1,6 @@
 """How one prompt's latent states move as the core loops."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,13 @@ from torch import Tensor
 
 from hive_mega.data.encoding.sample import Sample
 from hive_mega.data.encoding.tokenizer import Tokenizer
-from hive_mega.generate.batch import norm_diff
+from hive_mega.eval.questions import Question
 from hive_mega.generate.decoding import STEADY_FACTOR, Decoding
 from hive_mega.generate.generator import Generator
+from hive_mega.model.settling import idle_loop_warning, norm_diff
 
 IMAGE = "<image>"
+PROBED_QUESTIONS = 32
 
 
 def study_latents(generator: Generator, prompt: Sample, decoding: Decoding) -> dict[str, Any]:
@@ -35,6 +38,26 @@ def study_latents(generator: Generator, prompt: Sample, decoding: Decoding) -> d
             for role, position in _tokens_to_follow(prompt, generator.tokenizer).items()
         ],
     }
+
+
+def study_state_use(
+    generator: Generator, questions: Sequence[Question], decoding: Decoding
+) -> dict[str, Any]:
+    """The right answers' loss with and without the state, as validation measures it."""
+    samples = [
+        generator.encode(each.messages, each.images, each.expected) for each in questions[:PROBED_QUESTIONS]
+    ]
+    tokens, depth = (
+        sum(int(each.supervised.sum()) for each in samples),
+        decoding.depth_for(generator.engine.model.config),
+    )
+    loss, without_state = (
+        -sum(each.log_probability for each in generator.engine.likelihoods(samples, decoding, without))
+        / tokens
+        for without in (False, True)
+    )
+    warning = idle_loop_warning(depth, loss, without_state)
+    return {"depth": depth, "loss": loss, "loss_without_state": without_state, "warning": warning}
 
 
 def _spell(token: int, tokenizer: Tokenizer) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import xxhash
+from more_itertools import take
 from torch import Tensor
 
 from hive_mega.config import cue_taps
@@ -14,6 +15,7 @@ from hive_mega.data.encoding.sample import Sample
 from hive_mega.generate.kv_cache import KVCache
 from hive_mega.generate.spans import Run, Spans
 from hive_mega.model.hive import HiveModel
+from hive_mega.model.settling import norm_diff
 
 
 class Passed(NamedTuple):
@@ -26,12 +28,7 @@ class _Sight(NamedTuple):
 
     rows: np.ndarray
     tokens: Tensor
-    cues: list[Tensor]  # Already driven.
-
-
-def norm_diff(state: Tensor, previous: Tensor) -> Tensor:
-    """Of what `HiveModel.felt` gives. Where that is nothing, the state is unused, and has not settled."""
-    return ((state.float() - previous).norm(dim=-1) / state.float().norm(dim=-1)).nan_to_num(1, 1)
+    cues: list[Tensor]  # Already driven, for each iteration that takes one.
 
 
 def image_digest(prompt: Sample) -> int:
@@ -64,7 +61,7 @@ class Batch:
     def prefill(
         self, depth: int, threshold: float | None = None, watch: Callable[[Tensor], None] | None = None
     ) -> Passed:
-        """Pass the prompts. `watch` is shown s_0 and each later state, in a tensor that is then reused."""
+        """Pass the prompts. `watch` gets s_0 and each later state, in the tensor that the loop works on."""
         rows = [0, *accumulate(self.lengths)]
         runs = [
             Run(index, prompt.input_ids, rows[index], 0, self.first_slots[index])
@@ -155,4 +152,8 @@ class Batch:
         places = dict(zip(distinct, torch.arange(len(tokens)).split(sizes), strict=True))
         order = torch.cat([places[image] for image in self.images]).to(device)
         is_image = np.concatenate([prompt.input_ids for prompt in self.prompts]) == model.config.image_token
-        return _Sight(np.flatnonzero(is_image), tokens[order], [cue[order] for cue in cues])
+        return _Sight(
+            np.flatnonzero(is_image),
+            tokens[order],
+            take(depth, model.cues_by_iteration(cue[order] for cue in cues)),
+        )

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -105,12 +106,16 @@ class Engine:
             del batch  # Two caches do not fit.
 
     @torch.no_grad()
-    def likelihoods(self, samples: Sequence[Sample], decoding: Decoding) -> list[Likelihood]:
-        """Of each sample's supervised tokens."""
-        found = {}
+    def likelihoods(
+        self, samples: Sequence[Sample], decoding: Decoding, without_state: bool = False
+    ) -> list[Likelihood]:
+        """Of each sample's supervised tokens. `without_state` starts the last iteration from s_0."""
+        found, most_depth = {}, decoding.depth_for(self.model.config)
         for members in self._plan(samples, [0] * len(samples), decoding):
             batch = self._batch([samples[i] for i in members], decoding)
-            hidden, depths = batch.prefill(decoding.depth_for(self.model.config), decoding.exit_threshold)
+            hidden, depths = batch.prefill(
+                most_depth, decoding.exit_threshold, _forgetting(most_depth) if without_state else None
+            )
             for index, rows, depth in zip(members, hidden.split(batch.lengths), depths, strict=True):
                 places = np.flatnonzero(samples[index].supervised)
                 targets = torch.as_tensor(samples[index].input_ids[places], device=self.device).long()
@@ -156,3 +161,14 @@ class Engine:
         if self._unchecked and not any(weight.any() for weight in self.model.adapter_state.parameters()):
             log.warning("this model does not use its state yet, so nothing settles, and no token exits early")
         self._unchecked = False
+
+
+def _forgetting(depth: int) -> Callable[[Tensor], None]:
+    iterations, first = count(1), list[Tensor]()
+
+    def watch(states: Tensor) -> None:
+        first[:] = first or [states.clone()]
+        if next(iterations) == depth:
+            states.copy_(first[0])
+
+    return watch

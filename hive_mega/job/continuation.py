@@ -8,6 +8,7 @@ from typing import Any
 from hive_mega.checkpoint.format import Checkpoint, list_checkpoints
 from hive_mega.checkpoint.pretrained import Pretrained
 from hive_mega.config import (
+    LENGTHS,
     ORIGINS,
     RECIPES,
     Config,
@@ -24,13 +25,13 @@ from hive_mega.planning.layout import possible_layouts
 
 # These decide what a step computes, so a run that changed one would be another run.
 IDENTITY = (
-    *("model.backbone.", "model.vision.", "model.rule", "depth."),
+    *("model.backbone.", "model.vision.", "model.rule", "model.fresh_adapter", "depth."),
     *("train.global_batch", "train.parts", "train.lora_", "run.seed", "data.shuffle_window"),
 )
 # These change the weights that the remaining steps lead to.
 TUNING = (
     *("train.lr", "train.vision_lr_factor", "train.adapter_lr_factor", "train.warmup", "train.betas"),
-    *("train.weight_decay", "train.clip", "precision"),
+    *("train.schedule", "train.decay", "train.lr_floor", "train.weight_decay", "train.clip", "precision"),
 )
 BRANCH_ADVICE = "to go back to one of its checkpoints, add run.branch_from=CHECKPOINT"
 
@@ -160,7 +161,7 @@ def find_past(run: RunFolder, request: Request) -> Past | None:
             f"run.branch_from={source} is not a checkpoint in a run's folder"
             + (f"; there are {', '.join(map(str, examples[-5:]))}" if examples else "")
         )
-    record = record.after(Checkpoint(Path(source)).record.step, (*TUNING, "train.steps"))
+    record = record.after(Checkpoint(Path(source)).record.step, (*TUNING, *LENGTHS))
     settings = record.settings | {"run.branch_from": source}
     standing = settings | {"run.dir": request.setting("run.dir")}  # Even if only the recipe names it.
     return Past(parent, record.model_copy(update={"settings": settings}), standing, is_own=False)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from hive_mega.config import REQUIRED, Config, Request, checked_settings, config_from, settings_of
+from hive_mega.config.training import ValidConfig
 from hive_mega.data.corpus import Corpus
 from hive_mega.errors import UserError
 from hive_mega.planning.depths import merger_shares
@@ -16,17 +17,21 @@ def check_all_parts_learn(config: Config, corpus: Corpus) -> None:
             f"train.parts=connectors would train nothing, since {config.data.train} has no image; "
             "use data with images, or train.parts=all"
         )
-    depth, taps = config.depth, config.model.vision.taps
+    depth, taps, persist = config.depth, config.model.vision.taps, config.model.vision.cues_persist
     learning = [
-        tap for tap, share in zip(taps, merger_shares(depth, len(taps)), strict=True) if share > NEVER
+        tap
+        for tap, share in zip(taps, merger_shares(depth, len(taps), persist), strict=True)
+        if share > NEVER
     ]
     if len(learning) < len(taps):
         cause = f"depth.fixed={depth.fixed}" if depth.fixed else f"depth.mean={depth.mean:g}"
-        kept = learning if min(merger_shares(depth, len(learning)), default=0) > NEVER else []
+        cause += f", depth.least={depth.least}" if depth.least > 1 else ""
+        kept = learning if min(merger_shares(depth, len(learning), persist), default=0) > NEVER else []
         raise UserError(
             f"with {cause} and depth.grad_window={depth.grad_window}, {len(taps) - len(learning)} of the "
             f"{len(taps)} cue mergers would never get a gradient. Add 'model.vision.taps={kept}', or choose "
-            f"depths at which the first {len(taps)} iterations exist and lie within the window"
+            f"depths at which the first {len(taps)} iterations exist and lie within the window; "
+            "with model.vision.cues=persistent they need only exist"
         )
 
 
@@ -42,7 +47,16 @@ def idle_settings(
         ("train.lora_rank", "train.lora_alpha"): not train.trains_backbone
         and "train.parts=connectors freezes the backbone",
         ("train.lora_alpha",): train.trains_backbone and not train.lora_rank and "train.lora_rank is not set",
-        ("valid.every", "valid.depths", "valid.samples"): not valid and "there is no data.valid",
+        ("depth.least",): config.depth.fixed
+        and not config.depth.ramp
+        and "depth.fixed leaves no other depth",
+        ("train.decay",): train.schedule != "wsd" and "train.schedule is not wsd",
+        ("train.lr_floor",): train.schedule == "constant" and "the learning rate is constant",
+        ("model.fresh_adapter",): (config.model.init and "model.init brings its adapter")
+        or (config.model.backbone.family == "llama" and "a Llama's adapter starts by passing e on"),
+        ("model.vision.cues",): not config.model.vision.taps and "there are no taps",
+        (*(f"valid.{key}" for key in ValidConfig.model_fields), "checkpoint.keep_best"): not valid
+        and "there is no data.valid",
         ("checkpoint.keep",): not config.checkpoint.saves and "checkpoint.every is 0",
         ("data.cache_dir", "data.cache_gib", "data.retry_seconds"): is_local and "the data is local",
         ("train.adapter_lr_factor",): not train.trains_backbone and "the adapter is frozen",

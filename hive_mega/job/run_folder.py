@@ -9,6 +9,7 @@ from typing import Any
 
 import filelock
 
+from hive_mega.checkpoint.best import BEST
 from hive_mega.checkpoint.format import DIVERGED, FINISHED, METRICS, finished_steps, list_checkpoints, step_of
 from hive_mega.config import Config, checked_settings, config_from, read_settings_file, settings_of
 from hive_mega.errors import UserError
@@ -16,7 +17,7 @@ from hive_mega.files import locked, write_atomically
 from hive_mega.job.run_record import RunRecord
 
 # The last marks a checkpoint.
-OWN_NAMES = (METRICS, "config.yaml", FINISHED, "checkpoints", "zarr.json")
+OWN_NAMES = (METRICS, "config.yaml", FINISHED, BEST, "checkpoints", "zarr.json")
 
 
 class RunFolder:

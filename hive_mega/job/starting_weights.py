@@ -18,13 +18,14 @@ from hive_mega.config import (
     settings_of,
 )
 from hive_mega.errors import UserError
+from hive_mega.model.backbones import backbone_of
 from hive_mega.model.fresh import fresh_weights
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.retrofit import STACKS, is_added
 from hive_mega.model.vision import with_taps
 from hive_mega.model.weights import Weights
 
-TAPS = "model.vision.taps"
+TAPS, CUES = "model.vision.taps", "model.vision.cues"
 
 
 def open_init(source: str | None) -> Pretrained | None:
@@ -49,6 +50,8 @@ def shape_settings(request: Request, init: Pretrained) -> dict[str, Any]:
     dictated = flatten({name: each for name, each in shape.items() if each}, "model.")
     if init.is_parent and TAPS in chosen:
         dictated.pop(TAPS, None)
+    if init.is_parent or CUES in chosen:  # The same mergers serve either way.
+        dictated.pop(CUES, None)
     return dictated
 
 
@@ -77,6 +80,8 @@ def initial_weights(
     config: Config, model: ModelConfig, init: Pretrained | None, device: torch.device
 ) -> Weights:
     weights = dict(fresh_weights(model, config.depth.fixed or config.depth.mean, config.run.seed, device))
+    if config.model.fresh_adapter == "identity":
+        weights |= backbone_of(model.backbone).identity_adapter()
     if config.model.vision_init and not (init and init.config.vision):
         weights |= encoder_weights(config.model.vision_init, config.model.vision)
     if init:

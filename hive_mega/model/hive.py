@@ -1,12 +1,13 @@
 """HIVE: a backbone's prelude, looped core and coda, with visual cues added to the first iterations."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import accumulate, repeat
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
+from more_itertools import repeat_last, take
 from torch import Tensor, nn
 
 from hive_mega.config import MAX_DEPTH, ModelConfig, cue_taps
@@ -93,6 +94,11 @@ class HiveModel(nn.Module):
         """What e, or a cue, adds to the core's input. It is linear, so each passes it once and alone."""
         return self.adapter_input(x)
 
+    def cues_by_iteration(self, cues: Iterable[Tensor]) -> Iterator[Tensor]:
+        """What the iterations take in turn, of cues in the order in which they enter. It may not end."""
+        persist = self.config.vision and self.config.vision.cues_persist
+        return repeat_last(accumulate(cues)) if persist else iter(cues)
+
     def iterate(
         self,
         state: Tensor,
@@ -167,7 +173,10 @@ class HiveModel(nn.Module):
             tokens, patches = self.vision(tiles)
             visual_tokens = Placed(image_rows, tokens)
             merged = (self.vision.mergers[tap](patches[tap]) for tap in cue_taps(depth, len(patches)))
-            cues = [Placed(image_rows, self.drive(cue)) for cue in merged]
+            cues = [
+                Placed(image_rows, cue)
+                for cue in take(depth, self.cues_by_iteration(map(self.drive, merged)))
+            ]
 
         drive = self.drive(self.embed(input_ids, visual_tokens, contexts))
         state = self.draw_state(input_ids.shape) if initial_state is None else initial_state

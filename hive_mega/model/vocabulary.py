@@ -18,6 +18,9 @@ class Vocabulary(Splittable):
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.weight).float()
 
+    def likeliest(self, hidden: Tensor) -> Tensor:
+        return self.logits(hidden).argmax(-1)
+
     def score(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's cross-entropy, and whether it is the likeliest token."""
         logits = self.logits(hidden)

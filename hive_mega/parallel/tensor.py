@@ -83,9 +83,19 @@ class SplitVocabulary(VocabParallelEmbedding):
     def embed(self, ids: Tensor) -> Tensor:
         return self(ids)
 
-    def score(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Of this rank's tokens."""
         logits = F.linear(copy_to_tensor_model_parallel_region(hidden, self.tp_group), self.weight)
-        logits = logits.float().masked_fill(self.padding, -torch.inf)
+        return logits.float().masked_fill(self.padding, -torch.inf)
+
+    def likeliest(self, hidden: Tensor) -> Tensor:
+        own = self.logits(hidden)
+        shards = [torch.empty_like(own) for _ in range(self.tp_group.size())]
+        dist.all_gather(shards, own, self.tp_group)
+        return torch.cat(shards, dim=-1).argmax(-1)
+
+    def score(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.logits(hidden)
         best, local_choice = logits.detach().max(dim=-1)
         # The best logit anywhere, and the best of the ranks that chose the target.
         bests = torch.stack([best, best.where(local_choice + self.vocab_start_index == targets, -torch.inf)])

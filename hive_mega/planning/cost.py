@@ -98,7 +98,8 @@ class CostModel:
         around_loop = (backbone.prelude_blocks + backbone.coda_blocks) * block * (1 + trains * self.backward)
         around_loop += self.head(supervised) * (1 + trains * self.head_backward)
         cues = np.minimum(depths, taps)
-        trained_cues = np.maximum(cues - np.maximum(depths - self.grad_window, 0), 0)
+        early = 0 if self.vision.cues_persist else np.maximum(depths - self.grad_window, 0)
+        trained_cues = np.maximum(cues - early, 0)
         mergers = self.merger_per_tile * (1 + cues + 2 * (1 + trained_cues))
         per_tile = self.encoder_per_tile * (1 + self.encoder_backward) + mergers
         return loop + around_loop + tiles * per_tile

@@ -30,7 +30,8 @@ class Cue(NamedTuple):
     round: int
     tiles: range
     samples: int
-    trains: bool  # Whether that round carries gradient.
+    trains: bool  # Whether it is there in a round that carries gradient.
+    last_round: int  # A persistent cue stays until the next one, which includes it, takes over.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class MicroBatch:
     members: tuple[Member, ...]
     taps: int
     grad_window: int
+    persistent: bool = False
 
     @property
     def rounds(self) -> int:
@@ -75,6 +77,9 @@ class MicroBatch:
             tile_counts = [member.tiles for member in group if member.tiles]
             tiles = range(first_tile, first_tile + sum(tile_counts))
             first_tile = tiles.stop
-            for round, tap in enumerate(cue_taps(depth, self.taps) if tiles else (), self.rounds - depth):
-                cues.append(Cue(tap, round, tiles, len(tile_counts), self.carries_gradient(round)))
+            taps = cue_taps(depth, self.taps) if tiles else ()
+            for round, tap in enumerate(taps, self.rounds - depth):
+                last = self.rounds - 1 if self.persistent and tap == taps[-1] else round
+                trains = self.persistent or self.carries_gradient(round)
+                cues.append(Cue(tap, round, tiles, len(tile_counts), trains, last))
         return sorted(cues, key=lambda cue: cue.tap)

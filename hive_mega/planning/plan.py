@@ -10,6 +10,7 @@ from hive_mega.config import Config
 from hive_mega.config.anatomy import BackboneCost
 from hive_mega.planning.balance import balance, packings
 from hive_mega.planning.cost import CostModel
+from hive_mega.planning.depths import typical_depth
 from hive_mega.planning.hardware import Hardware, Speeds
 from hive_mega.planning.layout import Layout
 from hive_mega.planning.memory import Activations, StageWeights
@@ -113,7 +114,8 @@ class Planner:
         return [sum(cue.samples for cue in cues if cue.trains and cue.tap == tap) for tap in taps]
 
     def _micro_batch(self, members: list[Member]) -> MicroBatch:
-        return MicroBatch(tuple(members), len(self.cost.vision.taps), self.cost.grad_window)
+        vision = self.cost.vision
+        return MicroBatch(tuple(members), len(vision.taps), self.cost.grad_window, vision.cues_persist)
 
     def _cut(self, step: StepPlan, share: np.ndarray, count: int) -> list[MicroBatch]:
         """Into `count` micro-batches of even cost, or more where the budget asks for it."""
@@ -146,7 +148,7 @@ def create_planner(
     if config.parallel.placement == "literal":
         placement = literal_placement(model.backbone)
     else:
-        mean_depth = depth.fixed or depth.mean + 1
+        mean_depth = float(typical_depth(depth))
         placement = ring_placement(cost, layout.stages, mean_depth, data.max_tokens // 2, data.max_tiles + 1)
     speeds = Speeds(hardware, layout, row_bytes=model.backbone.width * config.element_bytes)
     activations = Activations(config, backbone_cost, layout)

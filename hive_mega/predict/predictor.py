@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class Prediction:
     flop: float
     busy_share: float  # Of the ranks' time, spent computing.
     memory_bytes: float  # On the fullest device.
-    timetable: Timetable  # Of one replica in the first step.
+    timetable: Timetable  # Of one replica in the last of them.
 
 
 class Predictor:
@@ -46,20 +47,26 @@ class Predictor:
         self.weights = self.planner.weights
 
     def predict(
-        self, batches: Sequence[Lengths], first_step: int = 1, replicas: int | None = None
+        self,
+        batches: Sequence[Lengths],
+        first_step: int = 1,
+        replicas: int | None = None,
+        progress: Sequence[float] = (),
     ) -> Prediction:
-        """`batches` are consecutive steps'. `replicas` limits the simulation to each step's dearest few."""
+        """`batches` are consecutive steps'. `replicas` limits the simulation to each step's dearest few.
+
+        `progress` places each of them on the depth's ramp. By default they are past it.
+        """
         config, stages = self.config, range(self.layout.stages)
         seconds = busy = flop = memory = 0.0
-        timetables = []
-        for step, lengths in enumerate(batches, first_step):
-            plan = self.planner.plan_step(np.arange(len(lengths.tokens)), lengths, draw_depths(config, step))
+        for step, (lengths, done) in enumerate(zip(batches, progress or repeat(1), strict=False), first_step):
+            depths = draw_depths(config, step, done)
+            plan = self.planner.plan_step(np.arange(len(depths)), lengths, depths)
             tokens = np.array([lengths.tokens[share].sum() for share in plan.shares])
             # More tokens may take one more micro-batch, and the most memory.
             dearest = np.union1d(np.argsort(-plan.loads)[:replicas], [tokens.argmax()])
             simulated = [self.planner.plan_replica(plan, replica) for replica in dearest.tolist()]
             slowest = max(simulated, key=self._step_seconds)
-            timetables.append(slowest.timetable)
             seconds += self._step_seconds(slowest)
             computing = [
                 each.timetable.busy_seconds(stage) + self._weight_seconds(self.weights[stage], each)
@@ -71,7 +78,7 @@ class Predictor:
             peaks = (self.memory_bytes(stage, each.timetable) for each in simulated for stage in stages)
             memory = max(memory, *peaks)
         all_tokens = sum(int(lengths.tokens.sum()) for lengths in batches)
-        return Prediction(self.layout, seconds, all_tokens, flop, busy / seconds, memory, timetables[0])
+        return Prediction(self.layout, seconds, all_tokens, flop, busy / seconds, memory, slowest.timetable)
 
     def _step_seconds(self, plan: ReplicaPlan) -> float:
         computing = plan.timetable.seconds

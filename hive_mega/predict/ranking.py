@@ -39,11 +39,15 @@ def rank_layouts(config: Config, corpus: Corpus, devices: int, hardware: Hardwar
         raise UserError(f"no layout suits {devices} GPUs with these settings")
 
     cost = predictors[0].planner.cost
-    step_flop = fmean(cost.training(batches[step - 1], draw_depths(config, step)).sum() for step in costed)
+    depths = (draw_depths(config, step, (step - 1) / len(costed)) for step in costed)
+    step_flop = fmean(cost.training(*each).sum() for each in zip(batches, depths, strict=True))
+    simulated = batches[:SIMULATED_STEPS]
+    # The last is at the full depth, for its memory.
+    progress = [*((place + 0.5) / len(simulated) for place in range(len(simulated) - 1)), 1]
     step_tokens = fmean(each.tokens.sum() for each in batches)
     candidates = []
     for predictor in predictors:
-        prediction = predictor.predict(batches[:SIMULATED_STEPS], replicas=SIMULATED_REPLICAS)
+        prediction = predictor.predict(simulated, replicas=SIMULATED_REPLICAS, progress=progress)
         step_seconds = float(step_flop * prediction.seconds / prediction.flop)
         fits = prediction.memory_bytes <= hardware.memory_bytes
         candidates.append(Candidate(prediction, fits, step_tokens / step_seconds, steps * step_seconds))

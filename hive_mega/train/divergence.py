@@ -3,7 +3,6 @@
 import math
 
 from hive_mega.parallel.sharded_model import NORM_CHUNK, ShardedModel
-from hive_mega.planning.depths import draw_depths
 from hive_mega.train.feed import Feed
 from hive_mega.train.step import Trainer
 
@@ -16,7 +15,7 @@ TOLERATED_ROOT_MEAN_SQUARE = 3
 def find_divergence(trainer: Trainer, feed: Feed, step: int, first_loss: float) -> str | None:
     """On samples of `step`, the last that was finite, so that a bad sample is not blamed on the weights."""
     config, count = feed.config, max(SAMPLES, feed.planner.replicas)
-    ids, depths = feed.order.batch(step, config.train.global_batch), draw_depths(config, step)
+    ids, depths = feed.draw(step)
     loss = trainer.rehearse(feed.work(step, ids[:count], depths[:count], training=True))
     guessing = math.log(config.model.backbone.vocab_rows)
     if not loss <= TOLERATED_GROWTH * max(first_loss, guessing):

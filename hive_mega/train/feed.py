@@ -16,9 +16,12 @@ from hive_mega.config import Config
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.encoding.sample import Sample
 from hive_mega.errors import UserError
-from hive_mega.planning.depths import draw_depths
+from hive_mega.planning.depths import draw_depths, typical_depth
+from hive_mega.planning.order import Lengths
 from hive_mega.planning.plan import Planner, ReplicaPlan, StepPlan
 from hive_mega.train.packing import PackedTensors, pack_samples
+
+SURVEYED_SAMPLES = 4096
 
 
 class Work(NamedTuple):
@@ -35,16 +38,32 @@ class Feed(Dataset):
         self.corpus, self.planner, self.replica, self.config = corpus, planner, replica, config
         self.order = corpus.order(config.run.seed)
 
-    def training_work(self, step: int) -> Work:
-        ids = self.order.batch(step, self.config.train.global_batch)
-        return self.work(step, ids, draw_depths(self.config, step), training=True)
+    def draw(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """A training step's samples and their depths."""
+        train = self.config.train
+        progress = (step - 1) / train.steps_on(len(self.corpus))
+        return self.order.batch(step, train.global_batch), draw_depths(self.config, step, progress)
 
-    def validation_work(self, depth: int) -> Iterator[Work]:
+    def training_work(self, step: int) -> Work:
+        return self.work(step, *self.draw(step), training=True)
+
+    def validation_work(self, depth: int, samples: int) -> Iterator[Work]:
         """The same samples and initial states at every call and depth."""
-        count, batch = min(self.config.valid.samples, len(self.corpus)), self.config.train.global_batch
+        count, batch = min(samples, len(self.corpus)), self.config.train.global_batch
         for index, first in enumerate(range(0, count, batch)):
             ids = self.order.ids(first, min(batch, count - first))
             yield self.work(index, ids, np.full(len(ids), depth), training=False)
+
+    def survey(self) -> Lengths:
+        return self.corpus.lengths(self.order.ids(0, min(len(self.corpus), SURVEYED_SAMPLES)))
+
+    def step_efforts(self) -> np.ndarray:
+        """How the time of each of the run's steps compares with the others', as the depth ramps up."""
+        steps = self.config.train.steps_on(len(self.corpus))
+        typical = Lengths(*(column.mean(keepdims=True) for column in self.survey()))
+        return self.planner.effort.training(
+            typical, typical_depth(self.config.depth, np.arange(steps) / steps)
+        )
 
     def __getitem__(self, step: int) -> Work | UserError:
         try:
@@ -54,9 +73,16 @@ class Feed(Dataset):
 
     def work(self, step: int, ids: np.ndarray, depths: np.ndarray, training: bool) -> Work:
         plan = self.planner.plan_step(ids, self.corpus.lengths(ids), depths)
-        return self.packed(step, plan, self.planner.plan_replica(plan, self.replica, training), self.corpus)
+        return self._packed(step, plan, self.corpus, training)
 
-    def packed(self, step: int, plan: StepPlan, own: ReplicaPlan, samples: Corpus | list[Sample]) -> Work:
+    def made_up(self, samples: list[Sample], depths: list[int], training: bool) -> Work:
+        """A step on samples that are not the corpus's."""
+        sizes = [(len(each.input_ids), each.supervised.sum(), len(each.tiles)) for each in samples]
+        plan = self.planner.plan_step(np.arange(len(samples)), Lengths(*np.array(sizes).T), np.array(depths))
+        return self._packed(0, plan, samples, training)
+
+    def _packed(self, step: int, plan: StepPlan, samples: Corpus | list[Sample], training: bool) -> Work:
+        own = self.planner.plan_replica(plan, self.replica, training)
         image_token = self.corpus.tokenizer.special.image
         batches = ([samples[member.sample_id] for member in batch.members] for batch in own.micro_batches)
         return Work(step, plan, own, [pack_samples(each, image_token) for each in batches])

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from hive_mega.checkpoint.best import Score
 from hive_mega.checkpoint.saver import Checkpointer
 from hive_mega.cluster.signals import children_shielded, stop_requested
 from hive_mega.cluster.watchdog import Watchdog
@@ -25,7 +26,9 @@ from hive_mega.train.logging.metrics import plan_metrics, speed_metrics
 from hive_mega.train.logging.monitor import Monitor
 from hive_mega.train.progress import Progress
 from hive_mega.train.rehearsal import varied_work
-from hive_mega.train.step import Trainer, learning_rate
+from hive_mega.train.schedule import learning_rate
+from hive_mega.train.step import Trainer
+from hive_mega.train.validation import Validation
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +71,7 @@ class Training:
                 if on_step and self.topology.is_main:
                     on_step(metrics)
                 progress.advance(skipped="skipped_samples" in metrics)
+                self._offer_as_best(progress, metrics.get("valid_loss"))
 
                 watchdog.begin(f"the end of step {step}")
                 overdue, progress.asked_to_stop = self.topology.any(
@@ -96,16 +100,20 @@ class Training:
         if not self.job.valid:
             return {}
         feed = Feed(self.job.valid, self.planner, self.topology.place.replica, self.config)
-        losses, accuracies = {}, {}
-        for depth in self.config.valid.depths:
-            watchdog.begin(f"validation at depth {depth}")
-            losses[depth], accuracies[depth] = self.trainer.validate(feed.validation_work(depth))
-        return {"valid_loss": losses, "valid_accuracy": accuracies}
+        return Validation(self.trainer, feed, watchdog.begin).metrics()
+
+    def _offer_as_best(self, progress: Progress, losses: dict[int, float] | None) -> None:
+        """By the validated depth that is nearest to the one that inference will take."""
+        config, valid = self.config, self.job.valid
+        if config.checkpoint.keep_best and losses and valid and not progress.skips:
+            depth = min(losses, key=lambda each: (abs(each - config.usual_depth), -each))
+            measure = f"depth {depth}, {config.valid.samples} samples of {valid.fingerprint}"
+            self.checkpointer.offer(Score(step=progress.step, loss=losses[depth], measure=measure))
 
     def _save_if_due(self, progress: Progress, overdue: bool) -> None:
         self.checkpointer.raise_if_failed()
         every = self.config.checkpoint.every
-        is_due = overdue or (every and progress.step % every == 0)
+        is_due = overdue or (every and progress.step % every == 0) or self.checkpointer.is_best(progress.step)
         if is_due and not progress.is_over and not progress.skips:  # Or the weights may be to blame.
             self._save(progress)
 
@@ -156,7 +164,9 @@ class Training:
         for change in job.past.record.changes_to(record.settings, self.done + 1) if job.past else ():
             log.info("%s changes from %s to %s", change.setting, change.old, change.new)
         job.run.begin(record, self.config, job.past.run.metrics_up_to(self.done) if job.past else [])
-        with closing(Monitor(job.run, record.id, self.config, self.done, self.steps)) as monitor:
+        with closing(
+            Monitor(job.run, record.id, self.config, self.done, self.feed.step_efforts())
+        ) as monitor:
             yield monitor.record
 
     @contextmanager

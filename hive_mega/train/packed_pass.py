@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import groupby, repeat
+from itertools import repeat
 from typing import Any
 
 import torch
+from more_itertools import map_reduce
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -16,6 +17,7 @@ from hive_mega.model.hive import HiveModel, Placed
 from hive_mega.planning.micro_batch import Cue, MicroBatch
 from hive_mega.planning.segments import CUE_NAMES, Segment
 from hive_mega.train.packing import PackedTensors
+from hive_mega.train.probes import Probe
 
 LOGITS_PER_CHUNK = 2**26
 
@@ -31,6 +33,7 @@ class PackedPass:
     longest: int  # A bound on any sample's length, fixed so that nothing recompiles.
     state_seed: Callable[[int], int]  # From a sample's slot.
     loss_weight: float
+    probe: Probe
     # Filled by the coda: the sum of the tokens' losses, and how many answers are right throughout.
     scores: Tensor | None = field(default=None, init=False)
 
@@ -78,14 +81,26 @@ class PackedPass:
         outputs = [visual_tokens]
         for trained in (False, True):
             with torch.set_grad_enabled(trained and torch.is_grad_enabled()):
-                merged = [
-                    vision.mergers[tap](
-                        torch.cat([patches[tap][cue.tiles.start : cue.tiles.stop] for cue in cues])
-                    )
-                    for tap, cues in groupby(self._cues(trained), key=lambda cue: cue.tap)
-                ]
-                outputs += [torch.cat(merged)] if merged else []
+                merged = dict(self._merged(self._cues(trained), patches))
+                outputs += [torch.cat(self._as_taken(merged))] if merged else []
         return outputs
+
+    def _merged(self, cues: list[Cue], patches: Sequence[Tensor]) -> Iterator[tuple[Cue, Tensor]]:
+        vision = self.model.vision
+        assert vision is not None
+        for tap, own in map_reduce(cues, lambda cue: cue.tap).items():
+            merged = vision.mergers[tap](
+                torch.cat([patches[tap][cue.tiles.start : cue.tiles.stop] for cue in own])
+            )
+            sizes = [len(cue.tiles) * vision.config.tokens_per_tile for cue in own]
+            yield from zip(own, self.probe.cue(tap, merged).split(sizes), strict=True)
+
+    def _as_taken(self, merged: dict[Cue, Tensor]) -> list[Tensor]:
+        """In the same order, what each cue's round takes."""
+        taken: dict[Cue, Tensor] = {}
+        for own in map_reduce(merged, lambda cue: cue.tiles).values():
+            taken |= zip(own, self.model.cues_by_iteration(merged[cue] for cue in own), strict=False)
+        return [taken[cue] for cue in merged]
 
     def _drive(self, x: Tensor, needs_gradient: bool) -> Tensor:
         with torch.set_grad_enabled(needs_gradient):
@@ -95,7 +110,7 @@ class PackedPass:
         """`inputs` has, by name, only what this stage's share of the iteration reads."""
         round, state, drive, cues = segment.round, inputs.get("state"), inputs.get("embedded"), []
         if segment.blocks.start == 0:
-            state = self._joined(state, round)
+            state = self.probe.state(self.batch, round, self._joined(state, round))
             drive, cues = drive[: len(state)], list(self._entering_cues(round, inputs))
         x = self.model.iterate(
             state, drive, cues, self._contexts(round), segment.blocks, inputs.get("midway")
@@ -111,16 +126,25 @@ class PackedPass:
         return torch.cat(states) if len(states) > 1 else states[0]
 
     def _entering_cues(self, round: int, inputs: dict[str, Tensor]) -> Iterator[Placed]:
-        trained, first = self.batch.carries_gradient(round), 0
-        for cue in self._cues(trained):
-            per_tile = len(self.tensors.image_rows) // self.batch.tiles
-            rows = self.tensors.image_rows[cue.tiles.start * per_tile : cue.tiles.stop * per_tile]
-            if cue.round == round:
-                yield Placed(rows, inputs[CUE_NAMES[trained]][first : first + len(rows)])
-            first += len(rows)
+        for trained in (False, True):
+            first, runs = 0, list[tuple[int, int, int]]()  # In tiles: the start there and here, and how many.
+            for cue in self._cues(trained):
+                if cue.round <= round <= cue.last_round:
+                    start, count = cue.tiles.start, len(cue.tiles)
+                    # Most rounds take the last cue of every depth, and those lie side by side.
+                    if runs and (first - runs[-1][0], start - runs[-1][1]) == (runs[-1][2],) * 2:
+                        runs[-1] = (*runs[-1][:2], runs[-1][2] + count)
+                    else:
+                        runs.append((first, start, count))
+                first += len(cue.tiles)
+            for source, target, count in runs:
+                size = len(self.tensors.image_rows) // self.batch.tiles
+                rows = self.tensors.image_rows.narrow(0, target * size, count * size)
+                yield Placed(rows, inputs[CUE_NAMES[trained]].narrow(0, source * size, count * size))
 
     def _loss(self, hidden: Tensor) -> Tensor:
         tensors, vocabulary = self.tensors, self.model.scorer
+        self.probe.scored(self.batch, hidden)
         rows = max(1, LOGITS_PER_CHUNK // len(vocabulary.weight))
         # Long answers are scored in chunks whose logits are not kept, but made again on the way back.
         score = (

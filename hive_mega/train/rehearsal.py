@@ -6,23 +6,20 @@ import numpy as np
 
 from hive_mega.config import DepthConfig
 from hive_mega.data.encoding.sample import Sample
-from hive_mega.planning.order import Lengths
 from hive_mega.planning.plan import RING_FILLS
 from hive_mega.train.feed import Feed, Work
-
-SURVEYED_SAMPLES = 4096
 
 
 def varied_work(feed: Feed) -> Work:
     """At a typical length: a loop that begins outside the gradient window, and one whose cue trains."""
-    lengths, depth = _survey(feed), feed.config.depth
+    lengths, depth = feed.survey(), feed.config.depth
     tokens, tiles = round(lengths.tokens.mean()), int(np.ceil(lengths.tiles.mean()))
     return _work(feed, [tokens] * 2, [tiles] * 2, [_deep_enough(depth), 1])
 
 
 def fullest_work(feed: Feed) -> Work:
     """Micro-batches at their limit, as rich in tiles as any sample, and enough to fill a ring."""
-    config, lengths, planner = feed.config, _survey(feed), feed.planner
+    config, lengths, planner = feed.config, feed.survey(), feed.planner
     tiles_per_token, longest = (lengths.tiles / lengths.tokens).max(), lengths.tokens.max()
     limit = planner.budget.tokens / (1 + tiles_per_token * planner.budget.tokens_per_tile)
     # A replica with shallow samples gets more than its share of the tokens, but not twice as many.
@@ -39,16 +36,10 @@ def _deep_enough(depth: DepthConfig) -> int:
     return min(depth.fixed or depth.grad_window + 1, depth.grad_window + 1)
 
 
-def _survey(feed: Feed) -> Lengths:
-    return feed.corpus.lengths(feed.order.ids(0, min(len(feed.corpus), SURVEYED_SAMPLES)))
-
-
 def _work(feed: Feed, tokens: list[int], tiles: list[int], depths: list[int]) -> Work:
     samples = [_sample(feed, *each) for each in zip(tokens, tiles, strict=True)]
-    sizes = [(len(each.input_ids), each.supervised.sum(), len(each.tiles)) for each in samples]
-    alone = replace(feed.planner, replicas=1)
-    plan = alone.plan_step(np.arange(len(samples)), Lengths(*np.array(sizes).T), np.array(depths))
-    return feed.packed(0, plan, alone.plan_replica(plan, 0), samples)
+    alone = Feed(feed.corpus, replace(feed.planner, replicas=1), 0, feed.config)
+    return alone.made_up(samples, depths, training=True)
 
 
 def _sample(feed: Feed, tokens: int, tiles: int) -> Sample:

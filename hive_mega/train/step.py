@@ -1,6 +1,5 @@
 """One optimizer step, and one validation, on this rank."""
 
-import math
 from collections.abc import Iterable
 from functools import partial
 
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hive_mega.config import Config, ModelConfig, TrainConfig
+from hive_mega.config import Config, ModelConfig
 from hive_mega.kernels.compiling import check_compiler
 from hive_mega.kernels.resident import choose_products, storage_dtype
 from hive_mega.parallel.executor import Executor
@@ -21,6 +20,7 @@ from hive_mega.train.fast_path import accelerate
 from hive_mega.train.feed import Work
 from hive_mega.train.fp8_check import check_fp8_kernels
 from hive_mega.train.packed_pass import PackedPass
+from hive_mega.train.probes import Probe
 
 
 class Trainer:
@@ -50,11 +50,11 @@ class Trainer:
         self.stopwatch.take()
         return scores[0].item() / max(work.plan.supervised, 1)
 
-    def validate(self, works: Iterable[Work]) -> tuple[float, float]:
+    def validate(self, works: Iterable[Work], probe: Probe | None = None) -> tuple[float, float]:
         """Returns the loss, and the share of samples that greedy decoding would answer exactly."""
         scores, supervised, samples = self._no_scores(), 0, 0
         for work in works:
-            scores += self._run(work, backward=False)
+            scores += self._run(work, backward=False, probe=probe)
             supervised += work.plan.supervised
             samples += len(work.plan.members)
         dist.all_reduce(scores)
@@ -72,7 +72,7 @@ class Trainer:
             self.sharded.weights.finish_reductions()
         return scores
 
-    def _run(self, work: Work, backward: bool) -> Tensor:
+    def _run(self, work: Work, backward: bool, probe: Probe | None = None) -> Tensor:
         """This rank's program. Returns its share of the scores."""
         topology, model = self.topology, self.sharded.model
         state_seed = partial(derive_seed, self.config.run.seed, Stream.STATES, work.step)
@@ -85,6 +85,7 @@ class Trainer:
                 self.config.data.max_tokens,
                 state_seed,
                 loss_weight=1 / max(work.plan.supervised, 1),
+                probe=probe or Probe(),
             )
             for batch, tensors in zip(work.own.micro_batches, work.tensors, strict=True)
         ]
@@ -104,11 +105,3 @@ class Trainer:
 
     def _no_scores(self) -> Tensor:
         return torch.zeros(2, dtype=torch.float64, device=self.topology.device)
-
-
-def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
-    """Linear warm-up, then a cosine that would reach zero one step after the last."""
-    warmup = math.ceil(config.warmup * steps)
-    if step <= warmup:
-        return config.lr * step / warmup
-    return config.lr * (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2

@@ -10,10 +10,11 @@ from hive_mega import Decoding, Generator, HiveModel
 from hive_mega.config import BackboneConfig
 from hive_mega.data.encoding.sample import Sample
 from hive_mega.errors import UserError
-from hive_mega.generate.batch import Batch, norm_diff
+from hive_mega.generate.batch import Batch
 from hive_mega.generate.engine import Engine
 from hive_mega.generate.kv_cache import bytes_per_token
 from hive_mega.generate.sampling import pick_tokens
+from hive_mega.model.settling import norm_diff
 from tests.model.test_huginn_parity import EXPECTED, FOLDER
 from tests.support.plain_hive import PlainHive
 from tests.support.world import read_arrays

@@ -45,6 +45,15 @@ def test_fresh_weights_have_huginns_deviations_and_silent_cues(world):
     assert not weights["vision.mergers.0.proj.weight"].any() and weights["vision.projector.proj.weight"].any()
 
 
+def test_a_fresh_adapter_can_start_near_the_identity_and_a_trained_one_stays(world):
+    near = job_for(world, "model.fresh_adapter=identity").initial_weights(CPU)
+    for half in ("adapter_state.weight", "adapter_input.weight"):
+        assert near[half].read(WHOLE).equal(0.7 * torch.eye(96))
+    job = job_for(world, "model.fresh_adapter=identity", f"model.init={world.init}")
+    assert job.initial_weights(CPU)[half].read(WHOLE).equal(read_arrays(world.init)[half])
+    assert "no effect, since model.init brings its adapter: model.fresh_adapter" in job.notes(0)
+
+
 def test_a_huginn_folder_dictates_the_backbone(world, tmp_path):
     folder = shutil.copytree(HUGINN, tmp_path / "huginn")
     tensors = load_file(folder / "model.safetensors") | {"transformer.wte.weight": torch.randn(640, 40)}

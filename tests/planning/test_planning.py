@@ -52,6 +52,23 @@ def test_per_step_shares_the_deep_draw_and_keeps_shallow_samples_in_every_step()
         assert 11 <= (depths <= 11).sum() <= 12
 
 
+@pytest.mark.parametrize(("settings", "full"), [([], 33), (["depth.fixed=9", "model.vision.taps=[]"], 9)])
+def test_a_ramp_raises_the_mean_depth_along_the_published_curve(settings, full):
+    plain = ["depth.draw=per_sample", "train.global_batch=4096", *settings]
+    ramped = load_config("paper", 3, None, [*plain, "depth.ramp=0.75"])
+    assert set(draw_depths(ramped, 1, 0)) == {1}
+    for progress in (0.1, 0.4, 0.7):
+        curve = 1 + (full - 1) * (1 - (1 - progress / 0.75) ** 0.5)
+        assert draw_depths(ramped, 5, progress).mean() == pytest.approx(curve, abs=0.55)
+    assert (draw_depths(ramped, 5, 0.75) == draw_depths(load_config("paper", 3, None, plain), 5)).all()
+
+
+def test_a_least_depth_raises_only_the_draws_below_it():
+    plain, raised = (load_config("tiny", 3, None, [f"depth.least={least}"]) for least in (1, 3))
+    assert draw_depths(plain, 1).min() < 3
+    assert (draw_depths(raised, 1) == draw_depths(plain, 1).clip(3)).all()
+
+
 def test_planned_depths_are_independent_of_length():
     planner, random, members = paper_planner(Layout(8)), np.random.default_rng(0), []
     for step in range(40):
@@ -68,14 +85,23 @@ def test_planned_depths_are_independent_of_length():
 
 @pytest.mark.parametrize(
     "depth",
-    [["depth.fixed=2"], ["depth.fixed=10"], ["depth.mean=5", "depth.grad_window=1"], ["depth.mean=12"]],
+    [
+        ["depth.fixed=2"],
+        ["depth.fixed=10"],
+        ["depth.mean=5", "depth.grad_window=1"],
+        ["depth.mean=12"],
+        ["depth.mean=3", "depth.least=3"],
+        ["depth.mean=3", "depth.grad_window=1", "model.vision.cues=persistent"],
+    ],
 )
 def test_the_mergers_shares_are_what_planned_steps_give(depth):
     overrides, count = [*depth, "train.global_batch=4096"], 4096
     config, planner = load_config("paper", 3, None, overrides), paper_planner(Layout(), *overrides)
     lengths = Lengths(*np.tile([[300], [10], [1]], count))
     counted = planner.merger_samples(planner.plan_step(np.arange(count), lengths, draw_depths(config, 1)))
-    assert merger_shares(config.depth, 4) == pytest.approx(np.divide(counted, count), abs=1e-3)
+    assert merger_shares(config.depth, 4, config.model.vision.cues_persist) == pytest.approx(
+        np.divide(counted, count), abs=1e-3
+    )
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)

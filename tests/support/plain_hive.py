@@ -23,7 +23,7 @@ class PlainHive:
             depth=vision.blocks,
         )
 
-    def summed_loss(self, sample, depth, state, grad_window=8):
+    def summed_loss(self, sample, depth, state, grad_window=8, without=None):
         backbone = self.config.backbone
         ids = torch.from_numpy(sample.input_ids).long()
         is_image = (ids == self.config.image_token)[:, None]
@@ -35,17 +35,22 @@ class PlainHive:
             taps = self.config.vision.taps
             for tap in TAPS_BY_DEPTH.get(depth, range(4)) if taps else []:
                 cue = self.merge(f"vision.mergers.{tap}", layers[taps[tap] - 1])
+                cue = cue * (without != f"cue_{tap + 1}")
                 cues.append(torch.zeros_like(x).masked_scatter(is_image, cue))
 
         e = self.blocks("prelude", backbone.prelude_blocks, x)
+        self.states = [state]
         for i in range(depth):
-            cued = e + cues[i] if i < len(cues) else e
+            cued = e + sum(cues[0 if self.config.vision.cues == "persistent" else i : i + 1])
+            state = self.states[0] if without == "state" and i == depth - 1 else state
             proposal = self.blocks("core", backbone.core_blocks, self.adapt(state, cued))
             state = self.next_state(state, proposal)
+            self.states.append(state)
             if i < depth - grad_window:
                 state = state.detach()
         labels = ids.where(torch.from_numpy(sample.supervised), -100)
-        return F.cross_entropy(self.logits(state)[:-1], labels[1:], reduction="sum")
+        self.last_logits = self.logits(state)
+        return F.cross_entropy(self.last_logits[:-1], labels[1:], reduction="sum")
 
     def embed(self, ids):
         return self.weights["vocabulary.weight"][ids] * math.sqrt(self.config.backbone.width)

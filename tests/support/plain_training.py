@@ -49,7 +49,7 @@ def with_updates(weights, factors, train):
 
 def train_plainly(world, config, kind=PlainHive):
     """Returns each step's loss and gradient norm, and the last weights."""
-    model, corpus, train = kind(world.model, read_arrays(world.init)), world.corpus, config.train
+    model, corpus, train = kind(world.model_for(config), read_arrays(world.init)), world.corpus, config.train
     trained = {name: weight for name, weight in model.weights.items() if re.match(PARTS[train.parts], name)}
     leaves, lora = model.weights, {}
     if train.lora_rank:
@@ -76,7 +76,7 @@ def train_plainly(world, config, kind=PlainHive):
     history = []
     for step in range(1, train.steps + 1):
         ids = corpus.order(config.run.seed).ids((step - 1) * train.global_batch, train.global_batch)
-        depths = draw_depths(config, step)
+        depths = draw_depths(config, step, (step - 1) / train.steps)
         for weight in trained.values():
             weight.grad = torch.zeros_like(weight)
         model.weights = with_updates(leaves, lora, train)

@@ -45,6 +45,8 @@ SETTINGS = {
     "checkpoint.every": 2,
     "valid.depths": "[2]",
     "valid.samples": 6,
+    "valid.probes": 0,
+    "valid.answers": 0,
 }
 WORDS = ["red", "green", "blue", "one", "two", "three", "left", "right", "circle", "square", "is", "the"]
 
@@ -121,7 +123,10 @@ class World:
 
     @property
     def model(self):
-        section = self.config().model
+        return self.model_for(self.config())
+
+    def model_for(self, config):
+        section = config.model
         return ModelConfig(
             backbone=section.backbone, vision=section.vision, image_token=self.corpus.tokenizer.special.image
         )

@@ -55,7 +55,7 @@ def first_step_beside_plain(world, training, ids, depths):
     """The step's metrics, and each gradient (from Adam's first moment) with the plain model's."""
     metrics, sharded = take_step(training, ids, depths), training.trainer.sharded
     plain = (PlainLlama if world.model.backbone.family == "llama" else PlainHive)(
-        world.model, read_arrays(world.init)
+        world.model_for(training.config), read_arrays(world.init)
     )
     loss = mean_loss(plain, [world.corpus[index] for index in ids], depths, 0, 1, training.topology.device)
     loss.backward()
@@ -82,6 +82,13 @@ def check_cues(world):
             trained = [bool(expected[f"vision.mergers.{tap}.fc.weight"].any()) for tap in range(4)]
             assert [count > 0 for count in metrics["merger_samples"].values()] == trained
         assert list(metrics["merger_samples"].values()) == [2, 0, 1, 0]
+        training = start({"train.micro_batch_tokens": 4096, "model.vision.cues": "persistent"})
+        ids = [0, *with_images(world, len(CUE_DEPTHS))]
+        metrics, loss, actual, expected = first_step_beside_plain(world, training, ids, [7, *CUE_DEPTHS])
+        assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
+        for name, gradient in expected.items():
+            assert (actual[name] - gradient).norm() <= 1e-4 * gradient.norm(), name
+        assert list(metrics["merger_samples"].values()) == [11, 8, 10, 7]
 
 
 def test_cues_enter_in_order_and_on_time_when_packed_with_deeper_samples(world):

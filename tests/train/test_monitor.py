@@ -1,8 +1,10 @@
 """What a person watching a run gets to see."""
 
 import json
+import logging
 import re
 
+import numpy as np
 import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -57,7 +59,7 @@ def monitor_again(run, config, done):
     """Records the steps after `done` anew, with a loss of 1."""
     lines, folder = read_metrics(run)[done:], RunFolder(run)
     folder.begin(record := folder.record(), config, folder.metrics_up_to(done))
-    monitor = Monitor(folder, record.id, config, done, 12)
+    monitor = Monitor(folder, record.id, config, done, np.ones(12))
     for line in lines:
         monitor.record(line | {"loss": 1.0})
     monitor.close()
@@ -69,6 +71,21 @@ def test_steps_taken_again_replace_the_lost_ones(world, unbroken, interrupted):
     assert column(interrupted, "loss") == losses
     assert [value for _, value in plotted(interrupted, "loss")] == pytest.approx(losses)
     assert not (interrupted / "wandb").exists()
+
+
+def test_the_log_has_the_ramps_time_left_and_says_when_the_loop_is_idle(
+    world, unbroken, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(logging.getLogger("hive_mega"), "propagate", True)
+    caplog.set_level(logging.INFO, "hive_mega")
+    monitor = Monitor(RunFolder(tmp_path), "id", world.config(), 0, np.array([1, 4, 10]))
+    for step, without_state in ((1, 2.5), (2, 2.01)):
+        loop = {"depth": 6, "loss": 2.0, "loss_without": {"state": without_state, "cue_1": 2.25}}
+        monitor.record(read_metrics(unbroken)[step - 1] | {"step_seconds": 3 * step**2, "loop": loop})
+    monitor.close()
+    first, used, idle, warning = caplog.messages
+    assert first.endswith("ETA 00:42") and used.endswith("without: state +0.5000, cue 1 +0.2500")
+    assert "state +0.0100" in idle and warning.startswith("step 2 | the loop is not in use")
 
 
 def test_weights_and_biases_logs_under_the_runs_own_id(world, interrupted, tmp_path, monkeypatch):

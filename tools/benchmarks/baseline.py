@@ -164,7 +164,7 @@ def group_by_length(job: Job, steps: Sequence[int], size: int) -> list[Group]:
     """The samples of these steps, in groups of `size`."""
     config, order = job.config, job.corpus.order(job.config.run.seed)
     ids = np.concatenate([order.batch(step, config.train.global_batch) for step in steps])
-    depths = np.concatenate([draw_depths(config, step) for step in steps])
+    depths = np.concatenate([draw_depths(config, step, (step - 1) / job.steps) for step in steps])
     tokens = job.corpus.lengths(ids).tokens
     groups, owed = [], 0
     for members in np.argsort(-tokens, kind="stable").reshape(-1, size):

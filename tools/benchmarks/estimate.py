@@ -116,7 +116,9 @@ def _refuse_unpriced(workload: Workload, arguments: argparse.Namespace) -> None:
 
 def _plan(job: Job, planner: Planner, step: int) -> StepPlan:
     ids = job.corpus.order(job.config.run.seed).batch(step, job.config.train.global_batch)
-    return planner.plan_step(ids, job.corpus.lengths(ids), draw_depths(job.config, step))
+    return planner.plan_step(
+        ids, job.corpus.lengths(ids), draw_depths(job.config, step, (step - 1) / job.steps)
+    )
 
 
 def _typical_steps(job: Job, count: int) -> list[int]:

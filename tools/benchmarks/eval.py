@@ -10,9 +10,9 @@ import torch
 
 from benchmarks.decode import IMAGE_TOKEN, add_model_arguments, device_name, random_model
 from hive_mega.data.encoding.sample import Sample
-from hive_mega.generate.batch import norm_diff
 from hive_mega.generate.decoding import Decoding
 from hive_mega.generate.engine import Engine
+from hive_mega.model.settling import norm_diff
 
 TILES = 3  # The last stage's two, and the thumbnail.
 HEADER_TOKENS = 6

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hive_mega.config import BackboneConfig
 from hive_mega.config.anatomy import BackboneCost
 from hive_mega.model.backbones.rotary import rotation_at
+from hive_mega.model.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Backbone(ABC):
     @abstractmethod
     def adapter(self) -> tuple[nn.Module, nn.Module]:
         """Its halves for the state and for the input, which add up. The second must be linear."""
+
+    def identity_adapter(self) -> Weights:
+        """Fresh weights with which the adapter passes e on, if those of `draw_weight` do not."""
+        return {}
 
     def final_norm(self) -> nn.Module:
         return nn.RMSNorm(self.config.width, self.config.norm_eps)

@@ -97,6 +97,10 @@ class Huginn(Backbone):
         width = self.config.width
         return Projection(width, width), Projection(width, width)
 
+    def identity_adapter(self) -> Weights:
+        """The sum of two unrelated inputs keeps about their size."""
+        return dict.fromkeys(ADAPTER_HALVES, LazyTensor.of(0.7 * torch.eye(self.config.width)))
+
     @property
     def embedding_scale(self) -> float:
         return self.config.width**0.5

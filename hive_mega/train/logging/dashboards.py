@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hive_mega.config import Config
@@ -30,6 +31,14 @@ class TensorBoard:
     def plot(self, step: int, scalars: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self._write(Event(step=step, summary=Summary(value=values)))
+
+    def write(self, step: int, tag: str, texts: Mapping[str, str]) -> None:
+        """The page is Markdown, so the texts go into code blocks."""
+        lines = (
+            f"{title}\n\n" + "".join(f"    {line}\n" for line in text.splitlines())
+            for title, text in texts.items()
+        )
+        self._write(Event(step=step, summary=text_pb(tag, "\n".join(lines))))
 
     def close(self) -> None:
         self._records.close()
