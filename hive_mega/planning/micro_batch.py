@@ -77,7 +77,7 @@ class MicroBatch:
             tile_counts = [member.tiles for member in group if member.tiles]
             tiles = range(first_tile, first_tile + sum(tile_counts))
             first_tile = tiles.stop
-            taps = cue_taps(depth, self.taps) if tiles else ()
+            taps = cue_taps(depth, self.taps if tiles else 0)
             for round, tap in enumerate(taps, self.rounds - depth):
                 last = self.rounds - 1 if self.persistent and tap == taps[-1] else round
                 trains = self.persistent or self.carries_gradient(round)
