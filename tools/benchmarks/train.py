@@ -88,11 +88,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             log.info("round %d of %d", round + 1, rounds)
             numbers = range(2 + round * steps, 2 + (round + 1) * steps)
             ours.turns.append(ours.call(our_turn, workload, numbers))
+            log.info("ours: %.3g TFLOP/s", ours.rate(round))
             if arguments.bf16_too:
                 in_bf16.turns.append(in_bf16.call(our_turn, workload.changed("precision=bf16"), numbers))
+                log.info("ours in bf16: %.3g TFLOP/s", in_bf16.rate(round))
             for name, contender in list(racing.items()):
                 take_baseline_turn(contender, (BASELINES | FP8_BASELINES)[name], workload, round, arguments)
-                log.info("%s: %.3g TFLOP/s against our %.3g", name, contender.rate(round), ours.rate(round))
+                log.info("%s: %.3g TFLOP/s", name, contender.rate(round))
                 if not round:
                     _retire_losers(racing, name)
 
