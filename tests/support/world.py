@@ -83,6 +83,9 @@ def random_weights(config, seed=0):
             weights[name] = 0.1 * noise + name.endswith(("weight", "qk_norm"))
         else:
             weights[name] = noise * 0.6 / parameter[0].numel() ** 0.5
+    if config.backbone.family == "llama" and not config.backbone.tied:
+        # Huginn scales its embedding itself. Without that, each block would drown all that came before it.
+        weights["vocabulary.weight"] *= config.backbone.width**0.5
     return weights
 
 
