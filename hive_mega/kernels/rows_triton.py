@@ -1,7 +1,7 @@
 """SwiGLU and rotation between two products, forward and backward, written in Triton.
 
 One program holds a whole token in registers, so it reads a raw product once and writes the next product's
-operand once. Inductor's kernels for the same work took 3 to 9 times as long on an H200.
+operand once. Inductor's kernels for the same work fall far short of the memory's bandwidth.
 
 A raw product is [values] or, in FP8, [values, rows' scales, columns' scales]. With scales, the result is
 cast as by `quantize_rows`.
