@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import sys
 import tempfile
 from collections import defaultdict
 from itertools import combinations, groupby
@@ -23,7 +24,7 @@ from hive_mega.predict.predictor import Predictor
 from hive_mega.train.loop import Training
 from hive_mega.train.rehearsal import fullest_work
 from null_gpu import absent_ranks, journal
-from null_gpu.environment import one_rank_of
+from null_gpu.environment import TE, one_rank_of
 from null_gpu.journal import COLLECTIVES, SYNCHRONISATIONS, TRANSFERS, Call
 from tests.support.ranks import run_ranks
 
@@ -35,6 +36,7 @@ def launch(ranks, among, function, arguments):
 
 
 def _as_rank(folder, among, function, arguments):
+    sys.path.append(str(TE / "site"))  # A child takes pytest's path, whatever its PYTHONPATH says.
     if among:
         from hive_mega.cluster import watchdog
 
