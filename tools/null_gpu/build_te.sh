@@ -14,6 +14,7 @@ cd "$1"
 install() { "$python" -m pip install --quiet --no-deps --upgrade --target "$@"; }
 install site "transformer-engine==$version" "transformer-engine-cu13==$version" \
   onnxscript onnx onnx-ir ml_dtypes nvdlfw-inspect importlib-metadata zipp
+install curand nvidia-curand # A toolkit has it, and torch brings none.
 install headers 'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'
 "$python" -m pip download --quiet --no-deps --no-build-isolation "transformer-engine-torch==$version"
 tar xzf "$source.tar.gz"

@@ -140,6 +140,8 @@ SUCCEEDS(cuDevicePrimaryCtxRelease) SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCE
 SUCCEEDS(cudaGetLastError) SUCCEEDS(cudaPeekAtLastError)
 SUCCEEDS(cuLogsRegisterCallback) SUCCEEDS(cuLogsUnregisterCallback)
 FAILS(cuGetExportTable, UNSUPPORTED) /* NVRTC asks, for its cache. */
+FAILS(cuGetErrorName, UNSUPPORTED) FAILS(cuTensorMapEncodeIm2col, UNSUPPORTED) /* cuDNN links to these. */
+FAILS(cuTensorMapEncodeTiled, UNSUPPORTED)
 
 static int unsupported(void) { return UNSUPPORTED; }
 int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version, uint64_t flags, int *status) {

@@ -44,6 +44,7 @@ def environment() -> dict[str, str]:
         "LD_PRELOAD": str(driver),
         "LD_LIBRARY_PATH": str(driver.parent),
         "TRITON_LIBCUDA_PATH": str(driver.parent),
+        "CURAND_HOME": str(TE / "curand"),
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
         "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
