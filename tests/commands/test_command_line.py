@@ -52,7 +52,8 @@ def test_what_is_overridden_or_idle_is_named_and_all_files_count(world, tmp_path
     out, err = capsys.readouterr()
     assert all(line in out for line in ("lr: 0.5", "fixed: 4", "steps: 7"))
     idle = [line.rpartition(": ")[2] for line in out.splitlines() if line.startswith("# no effect")]
-    assert idle == ["depth.mean, depth.sigma", "valid.depths, valid.samples", "data.max_tiles"]
+    valid = "valid.depths, valid.samples, valid.probes, valid.answers"
+    assert idle == ["depth.mean, depth.sigma", valid, "data.max_tiles"]
     assert [line.split()[0] for line in err.splitlines()] == ["--stage", "train.steps"]
 
 

@@ -186,7 +186,7 @@ def test_analyze_draws_two_models_side_by_side(world, talker, run_command, tmp_p
     for loop in (study["loop"] for study in studies.values()):
         gain = loop["loss_without_state"] - loop["loss"]
         assert gain and bool(loop["warning"]) == (gain < 0.001 + loop["loss"] / 100)
-    assert "the loop is not in use: at depth 4" in studies["random"]["loop"]["warning"]
+    assert "the loop is not in use: at depth 4" in studies["taught $^$"]["loop"]["warning"]
     for name in ("accuracy", "exit_depths", "convergence", "trajectories"):
         with Image.open(tmp_path / f"{name}.png") as picture:
             assert np.ptp(np.asarray(picture.convert("RGB")), axis=-1).max() > 100, (

@@ -73,10 +73,7 @@ def test_steps_taken_again_replace_the_lost_ones(world, unbroken, interrupted):
     assert not (interrupted / "wandb").exists()
 
 
-def test_the_log_has_the_ramps_time_left_and_says_when_the_loop_is_idle(
-    world, unbroken, tmp_path, caplog, monkeypatch
-):
-    monkeypatch.setattr(logging.getLogger("hive_mega"), "propagate", True)
+def test_the_log_has_the_ramps_time_left_and_says_when_the_loop_is_idle(world, unbroken, tmp_path, caplog):
     caplog.set_level(logging.INFO, "hive_mega")
     monitor = Monitor(RunFolder(tmp_path), "id", world.config(), 0, np.array([1, 4, 10]))
     for step, without_state in ((1, 2.5), (2, 2.01)):

@@ -94,7 +94,7 @@ def test_the_answers_are_greedy_decodings_and_reach_tensorboard(world, run, plai
                 tokenizer.special.image,
             ):
                 break
-            ids = np.append(ids, token)
+            ids = np.append(ids, ids.dtype.type(token))
         assert texts["given"] == tokenizer.decode(ids[start:].tolist())
         assert tokenizer.decode(sample.input_ids[start:].tolist()).startswith(texts["expected"])
     assert any(len(texts["given"]) > 8 for texts in shown)
