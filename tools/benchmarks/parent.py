@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(size="paper", steps=3 if gpus else 1)
     add("--parts", nargs="+", choices=PARTS, default=PARTS)
     add("--rounds", type=int, default=3, help="in each, both sides take --steps steps")
-    add("--rows", type=int, nargs="+", default=[16, 64] if gpus else [1, 2], help="the baseline's sizes")
+    add("--rows", type=int, nargs="+", default=[16, 64] if gpus else [1, 2, 4], help="the baseline's sizes")
     add("--sequences", type=int, nargs="+", default=[1, 32], help="how many are decoded at once")
     add("--prompt-tokens", type=int, default=200)
 

@@ -113,7 +113,7 @@ def _host_memory_taken(job: Job, device: torch.device) -> Iterator[None]:
     """The others need it between two turns. It is touched first, so that no page fault is timed."""
     if device.type == "cpu":  # Small blocks fill the heap's holes.
         kept = planner_for(job.config, job.layout, CPU_CORE).budget.kept_bytes
-        needed = max(_released, default=int(kept) // 2)
+        needed = max(_released, default=min(int(kept), psutil.virtual_memory().available) // 2)
         blocks = [torch.ones(BLOCK_BYTES, dtype=torch.uint8) for _ in range(needed // BLOCK_BYTES)]
         del blocks
     yield
