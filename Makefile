@@ -22,7 +22,7 @@ test: install
 	.venv/bin/ruff format --check .
 	.venv/bin/lint-imports --no-cache
 	.venv/bin/mypy
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist loadfile
 
 test-long: install
-	.venv/bin/pytest -m long
+	.venv/bin/pytest --numprocesses 2 -m long

@@ -35,6 +35,7 @@ setup(
             "moto[server]",
             "mypy",
             "pytest",
+            "pytest-xdist",
             "ruff",
             "torchao",
             "types-PyYAML",

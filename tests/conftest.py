@@ -11,6 +11,7 @@ def pytest_configure(config):
     # Most tests start more ranks than a machine has GPUs.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["OMP_NUM_THREADS"] = "1"  # Ranks and pytest's workers share the cores.
     for fixtures in ("inference_fixtures", "run_fixtures"):  # Only now, since they import torch.
         config.pluginmanager.import_plugin(f"tests.support.{fixtures}")
 

@@ -73,7 +73,7 @@ def greedy_tokens(model: Any, prompts: Tensor, count: int, compiled: bool) -> It
     cache = transformers.StaticCache(model.config.get_text_config(), max_cache_len=length + count)
 
     def advance(ids: Tensor, positions: Tensor) -> Tensor:
-        output = model(ids, past_key_values=cache, cache_position=positions, logits_to_keep=1)
+        output = model(ids, cache=cache, cache_position=positions, logits_to_keep=1)
         return output.logits.argmax(-1)
 
     mode = "reduce-overhead" if device.type == "cuda" else None  # CUDA graphs.

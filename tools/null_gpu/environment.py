@@ -83,8 +83,9 @@ def lone_ranks(gpus: int, at_once: int) -> Iterator[ProcessPoolExecutor]:
 
 
 def build_transformer_engine() -> None:
-    if not any(TE.glob("site/transformer_engine/transformer_engine_torch*.so")):
-        subprocess.run([HERE / "build_te.sh", TE, sys.executable], check=True)
+    with FileLock(CACHE / "te.lock"):
+        if not any(TE.glob("site/transformer_engine/transformer_engine_torch*.so")):
+            subprocess.run([HERE / "build_te.sh", TE, sys.executable], check=True)
 
 
 def _compiler() -> str:
