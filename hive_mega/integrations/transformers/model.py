@@ -25,6 +25,7 @@ from hive_mega.model.hive import HiveModel
 UNSUPERVISED = -100
 # What trainers and wrappers pass to every model. Each is refused only if it asks for something.
 UNSUPPORTED_INPUTS = (
+    "cache",
     "inputs_embeds",
     "output_attentions",
     "output_hidden_states",
