@@ -86,6 +86,8 @@ def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, s
     # Weights that a recipe file names count only if they are here: an earlier stage may be yet to train.
     origins = {key: request.setting(key) for key in ORIGINS if request.own_recipe.get(key)}
     named = {key: name for key, name in origins.items() if name and Path(name).is_dir()} | {**request.given}
+    if "model.vision_init" in origins and "model.vision.patch_size" not in request.own_recipe:
+        named = {"model.vision_init": origins["model.vision_init"]} | named  # Only it knows the tiles.
     own = tokenizer or named.get("data.tokenizer")
     source = named.get("model.init") or (own if own and _is_our_model(Path(expanded(own))) else None)
     source = source or (None if "model.init" in named else _recipes_parent(request))
@@ -97,10 +99,16 @@ def _fitted_to_model(request: Request, tokenizer: str | None) -> tuple[Config, s
         suiting = suiting_settings(request, dictated)
     if source:
         from hive_mega.checkpoint.pretrained import open_shape
-        from hive_mega.job.starting_weights import shape_settings
+        from hive_mega.job.starting_weights import refuse_second_encoder, shape_settings
 
         model = open_shape(source)
         dictated |= shape_settings(request, model)
+        if model.is_parent:
+            refuse_second_encoder(request, model)
+            if not (own or Tokenizer.is_in(model.folder)):
+                raise UserError(
+                    f"{source} has no tokenizer.json; save its tokenizer there, or give --tokenizer"
+                )
         if Tokenizer.is_in(model.folder):
             if own and Tokenizer.load(own).fingerprint != Tokenizer.load(model.folder).fingerprint:
                 raise UserError(f"{source} has another tokenizer than {own}; leave one of them out")

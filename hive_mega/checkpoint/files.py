@@ -58,10 +58,11 @@ def read_settings(folder: Path, name: str = "config.json") -> dict[str, Any]:
 
 
 def read_tensors(folder: Path) -> Weights:
+    """A folder may hold other weights beside its own, such as an average or a copy in another format."""
     files = sorted(folder.glob("*.safetensors"))
-    if (folder / WEIGHT_INDEX).exists():  # Some folders hold the weights a second time, in another format.
-        listed = read_settings(folder, WEIGHT_INDEX).get("weight_map", {}).values()
-        files = [file for file in files if file.name in listed] or files
+    index = read_settings(folder, WEIGHT_INDEX) if (folder / WEIGHT_INDEX).exists() else {}
+    listed = [file for file in files if file.name in index.get("weight_map", {}).values()]
+    files = listed or [file for file in files if file.name == "model.safetensors"] or files
     if not files:
         raise UserError(f"{folder} has no .safetensors weights; pickled ones are never loaded")
     return open_safetensors(files)

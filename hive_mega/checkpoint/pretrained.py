@@ -45,7 +45,7 @@ class Pretrained:
     def looped(self, blocks: Mapping[str, int]) -> Self:
         """A parent with that many blocks in its prelude, its core or its coda."""
         if not self.is_parent:
-            raise UserError(f"{self.folder} has been trained with its loop, which cannot be moved")
+            raise UserError(f"{self.folder} has its loop already, which cannot be moved")
         old = self.config.backbone
         new = old.model_copy(update=choose_blocks(old.blocks, blocks))
         config = self.config.model_copy(update={"backbone": new})
@@ -62,7 +62,7 @@ class Pretrained:
 @file_errors_explained()
 def open_pretrained(source: str | Path) -> Pretrained:
     """A run (its newest checkpoint), a checkpoint, an export, Huginn or a parent: a folder or hub name."""
-    folder = fetch(source)
+    folder = fetch(source, with_weights=False)  # They may be refused by their settings.
     if (folder / DIVERGED).is_file():
         saved = ", ".join(map(str, list_checkpoints(folder)[-5:])) or "it has none"
         raise UserError(f"{folder} has diverged; name one of its checkpoints from before that: {saved}")
@@ -73,7 +73,7 @@ def open_pretrained(source: str | Path) -> Pretrained:
         weights = checkpoint.model_weights()
         return Pretrained(record.model, weights, path, checkpoint, record.max_tiles, caveat)
     kind, config = _read_config(source, folder)
-    stored = read_tensors(folder)
+    stored = read_tensors(folder := fetch(source))
     with faults_named(source):
         if kind == EXPORT_TYPE:
             weights = {name.removeprefix(EXPORT_PREFIX): tensor for name, tensor in stored.items()}

@@ -92,15 +92,16 @@ def _shape(request: Request) -> dict[str, Any]:
     """Of the weights to start from. A plan downloads at most their settings."""
     from hive_mega.checkpoint.pretrained import open_shape
     from hive_mega.checkpoint.pretrained_encoder import encoder_settings, suiting_settings
-    from hive_mega.job.starting_weights import shape_settings
+    from hive_mega.job.starting_weights import refuse_second_encoder, shape_settings
 
     source = request.setting("model.init")
-    shape = {} if source in (None, REQUIRED, HUGINN) else shape_settings(request, open_shape(source))
+    shape = {}
+    if source not in (None, REQUIRED, HUGINN):
+        refuse_second_encoder(request, init := open_shape(source))
+        shape = shape_settings(request, init)
     encoder = request.setting("model.vision_init")
-    if encoder and "model.vision_init" in {
-        *request.given,
-        *request.own_recipe,
-    }:  # A shipped recipe fits its own.
+    # A shipped recipe fits its own.
+    if encoder and "model.vision_init" in {*request.given, *request.own_recipe}:
         lent = encoder_settings(encoder, with_weights=False)
         shape = suiting_settings(request, lent) | lent | shape
     return shape

@@ -15,7 +15,7 @@ from hive_mega.data.encoding.sample import Sample
 from hive_mega.generate.kv_cache import KVCache
 from hive_mega.generate.spans import Run, Spans
 from hive_mega.model.hive import HiveModel
-from hive_mega.model.settling import norm_diff
+from hive_mega.model.settling import LEAST_FELT_SHARE, felt_share, norm_diff
 
 
 class Passed(NamedTuple):
@@ -107,8 +107,9 @@ class Batch:
             states[span.rows] = state[span.spread]
             leaving = looping if iteration == depth - 1 else []
             if threshold and not leaving:
-                changes = norm_diff(model.felt(state), model.felt(previous))
-                leaving = self._settled(looping, changes[span.spread], threshold, iteration)
+                felt = model.felt(state)
+                signs = torch.stack([norm_diff(felt, model.felt(previous)), felt_share(felt, state)], dim=1)
+                leaving = self._settled(looping, signs[span.spread], threshold, iteration)
             if not leaving:
                 continue
             if cache:
@@ -127,14 +128,16 @@ class Batch:
         hidden = model.read_out(states[span.computed], span.contexts(coda))
         return Passed(hidden[span.spread], list(depths.values()))
 
-    def _settled(self, runs: list[Run], changes: Tensor, threshold: float, iteration: int) -> list[Run]:
-        """The runs whose mean norm_diff is below the threshold, once their images' last cue is in."""
+    def _settled(self, runs: list[Run], signs: Tensor, threshold: float, iteration: int) -> list[Run]:
+        """The runs whose state is felt and moves less than the threshold, once their last cue is in."""
         sizes = np.array([len(run.ids) for run in runs])
-        means = np.add.reduceat(changes.cpu().numpy(), sizes.cumsum() - sizes) / sizes
+        means = np.add.reduceat(signs.cpu().numpy(), sizes.cumsum() - sizes) / sizes[:, None]
         return [
             run
-            for run, mean in zip(runs, means, strict=True)
-            if mean < threshold and (iteration + 1 >= self.taps or not len(self.prompts[run.sequence].tiles))
+            for run, (change, share) in zip(runs, means, strict=True)
+            if change < threshold
+            and share >= LEAST_FELT_SHARE
+            and (iteration + 1 >= self.taps or not len(self.prompts[run.sequence].tiles))
         ]
 
     def _look(self, depth: int) -> _Sight | None:

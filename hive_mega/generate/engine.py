@@ -119,7 +119,7 @@ class Engine:
             for index, rows, depth in zip(members, hidden.split(batch.lengths), depths, strict=True):
                 places = np.flatnonzero(samples[index].supervised)
                 targets = torch.as_tensor(samples[index].input_ids[places], device=self.device).long()
-                losses, right = self.model.scorer.score(rows[places - 1], targets)
+                losses, right = self.model.scorer.score_in_chunks(rows[places - 1], targets)
                 found[index] = Likelihood(-losses.sum().item(), bool(right.all()), depth)
         return [found[index] for index in range(len(samples))]
 

@@ -72,8 +72,6 @@ def idle_settings(
             yield f"no effect, since {reason}: {', '.join(idle)}"
     if train.lora and not config.model.init:
         yield "there is no model.init, so the weights that LoRA keeps frozen are random"
-    if not corpus.has_images:
-        yield f"{data.train} has no image, so the vision tower learns nothing"
 
 
 def overruled_recipe(request: Request, config: Config) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from hive_mega.checkpoint.format import finished_steps, list_checkpoints, step_of
-from hive_mega.checkpoint.pretrained import Pretrained
+from hive_mega.checkpoint.pretrained import Pretrained, open_shape
 from hive_mega.config import Config, ModelConfig, Request, config_from, settings_of
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.encoding.sample import Encoding
@@ -37,6 +37,7 @@ class Job:
     init: Pretrained | None  # Only if there is no checkpoint to resume from.
     run: RunFolder
     past: Past | None
+    sees: bool  # Whether the model has a vision tower.
 
     @property
     def model(self) -> ModelConfig:
@@ -44,7 +45,7 @@ class Job:
         image_token = self.corpus.tokenizer.special.image
         return ModelConfig(
             backbone=section.backbone,
-            vision=section.vision,
+            vision=section.vision if self.sees else None,
             rule=section.rule,
             image_token=image_token,
             depth=depth,
@@ -68,6 +69,11 @@ class Job:
             and self.corpus.has_images
         ):
             notes.append("model.init has no encoder, so one starts from fresh weights; see model.vision_init")
+        if not self.corpus.has_images:
+            result = "the vision tower learns nothing" if self.sees else "the model gets no vision tower"
+            notes.append(f"{self.config.data.train} has no image, so {result}")
+        if self.init and self.init.is_parent and not Tokenizer.is_in(self.init.folder):
+            notes.append("model.init has no tokenizer.json, so nothing shows that the data's ids are its own")
         if self.init and self.init.is_parent and not self.config.train.trains_backbone:
             notes.append("train.parts=connectors leaves the adapter at zero, so the loop stays unused")
         if self.past and not self.past.record.stage:
@@ -153,7 +159,8 @@ def prepare_job(request: Request, ranks: int) -> Job:
     _check_data(config, corpus, valid, init)
     if config.run.wandb and not find_spec("wandb"):
         raise UserError("run.wandb needs Weights & Biases: pip install wandb")
-    job = Job(request, config, layout, corpus, valid, init, run, past)
+    has_images = corpus.has_images or bool(valid and valid.has_images)
+    job = Job(request, config, layout, corpus, valid, init, run, past, _sees(config, init, run, has_images))
     _check_steps(job)
     return job
 
@@ -171,6 +178,17 @@ def _checkpoints(run: RunFolder, config: Config) -> list[Path]:
             f"{run.path} has no checkpoint yet, and {source} is gone; branch anew in another run.dir"
         )
     return [Path(source)]
+
+
+def _sees(config: Config, init: Pretrained | None, run: RunFolder, has_images: bool) -> bool:
+    """A text parent gets a vision tower only with images or an encoder: a random one would be dead weight."""
+    if config.model.backbone.family == "huginn":
+        return True
+    if checkpoints := _checkpoints(run, config):
+        if not (vision := open_shape(checkpoints[-1]).config.vision) and has_images:
+            raise UserError(f"{run.path} has no vision tower, so data.valid must have no image")
+        return bool(vision)
+    return bool(not init or init.config.vision or config.model.vision_init or has_images)
 
 
 def _check_steps(job: Job) -> None:

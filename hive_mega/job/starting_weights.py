@@ -55,15 +55,19 @@ def shape_settings(request: Request, init: Pretrained) -> dict[str, Any]:
     return dictated
 
 
+def refuse_second_encoder(request: Request, init: Pretrained) -> None:
+    if init.config.vision and (encoder := request.given.get("model.vision_init")):
+        raise UserError(
+            f"model.vision_init={encoder} would go unused, since model.init has an encoder. Leave it "
+            "out, or start from the language model alone, which `hive-mega export --backbone` writes"
+        )
+
+
 def fitted_config(request: Request, init: Pretrained | None, defaults: dict[str, Any]) -> Config:
     """With the shape that the weights dictate. Of their cue mergers, the user may keep only some."""
     dictated = shape_settings(request, init) if init else {}
     if init and init.config.vision:
-        if encoder := request.given.get("model.vision_init"):
-            raise UserError(
-                f"model.vision_init={encoder} would go unused, since model.init has an encoder. Leave it "
-                "out, or start from the language model alone, which `hive-mega export --backbone` writes"
-            )
+        refuse_second_encoder(request, init)
         dictated["model.vision_init"] = None
     elif encoder := request.setting("model.vision_init"):
         dictated |= encoder_settings(encoder)

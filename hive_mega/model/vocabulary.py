@@ -1,10 +1,15 @@
 """A matrix that embeds tokens, or scores them, or both."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from hive_mega.model.traits import Split, Splittable
+
+LOGITS_PER_CHUNK = 2**26
 
 
 class Vocabulary(Splittable):
@@ -25,6 +30,13 @@ class Vocabulary(Splittable):
         """Each target's cross-entropy, and whether it is the likeliest token."""
         logits = self.logits(hidden)
         return F.cross_entropy(logits, targets, reduction="none"), logits.argmax(-1) == targets
+
+    def score_in_chunks(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Of a long text, whose logits are not kept, but made again on the way back."""
+        rows = max(1, LOGITS_PER_CHUNK // len(self.weight))
+        score = partial(checkpoint, self.score, use_reentrant=False) if len(hidden) > rows else self.score
+        losses, right = zip(*map(score, hidden.split(rows), targets.split(rows)), strict=True)
+        return torch.cat(losses), torch.cat(right)
 
     def splits(self) -> dict[str, Split]:
         return {"weight": Split(0, torch.arange(len(self.weight)).view(1, -1, 1), padded=True)}

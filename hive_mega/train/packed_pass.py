@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import repeat
 from typing import Any
 
 import torch
 from more_itertools import map_reduce
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from hive_mega.kernels.attention import takes_flash
 from hive_mega.model.contexts import Contexts, PackedContext
@@ -18,8 +17,6 @@ from hive_mega.planning.micro_batch import Cue, MicroBatch
 from hive_mega.planning.segments import CUE_NAMES, Segment
 from hive_mega.train.packing import PackedTensors
 from hive_mega.train.probes import Probe
-
-LOGITS_PER_CHUNK = 2**26
 
 
 @dataclass
@@ -143,19 +140,9 @@ class PackedPass:
                 yield Placed(rows, inputs[CUE_NAMES[trained]].narrow(0, source * size, count * size))
 
     def _loss(self, hidden: Tensor) -> Tensor:
-        tensors, vocabulary = self.tensors, self.model.scorer
+        tensors = self.tensors
         self.probe.scored(self.batch, hidden)
-        rows = max(1, LOGITS_PER_CHUNK // len(vocabulary.weight))
-        # Long answers are scored in chunks whose logits are not kept, but made again on the way back.
-        score = (
-            partial(checkpoint, vocabulary.score, use_reentrant=False)
-            if len(hidden) > rows
-            else vocabulary.score
-        )
-        chunks = [
-            score(*chunk) for chunk in zip(hidden.split(rows), tensors.targets.split(rows), strict=True)
-        ]
-        losses, right = map(torch.cat, zip(*chunks, strict=True))
+        losses, right = self.model.scorer.score_in_chunks(hidden, tensors.targets)
         mistakes = losses.new_zeros(len(self.batch.members)).index_add_(
             0, tensors.scored_samples, (~right).float()
         )

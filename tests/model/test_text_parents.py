@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hive_mega import HiveModel, UserError
+from hive_mega.checkpoint import files
 from hive_mega.data.encoding.sample import Sample
 from hive_mega.generate.decoding import Decoding
 from hive_mega.generate.engine import Engine
@@ -153,14 +154,36 @@ def test_a_stored_head_is_never_lost(qwen, edited):
     assert HiveModel.from_pretrained(folder).head is None
 
 
+def test_other_weights_in_the_folder_are_left_alone(qwen, edited):
+    folder = edited({})
+    stored = load_file(folder / "model.safetensors")
+    save_file({name: 2 * weight for name, weight in stored.items()}, folder / "model_ema.safetensors")
+    torch.testing.assert_close(
+        HiveModel.from_pretrained(folder)(IDS).logits, qwen[1](IDS).logits, rtol=0, atol=1e-4
+    )
+
+
+def test_a_model_on_the_hub_is_refused_before_its_weights_come(edited, monkeypatch):
+    folder, asked = edited({"model_type": "mistral"}), []
+    monkeypatch.setattr(
+        files, "snapshot_download", lambda name, **options: asked.extend(options["allow_patterns"]) or folder
+    )
+    with pytest.raises(UserError, match="model_type is mistral"):
+        HiveModel.from_pretrained("some/model")
+    assert "*.json" in asked and "*.safetensors" not in asked
+
+
 def test_early_exit_tells_an_unused_state_from_a_settled_one(qwen, caplog, one_thread):
     model = HiveModel.from_pretrained(qwen[0]).requires_grad_(False)
     [unused] = continuations(model, IDS[:1, :20], depth=30, exit_threshold=0.03)
     assert set(unused.depths) == {30} and caplog.text.count("does not use its state") == 1
 
-    model.adapter_state.proj.weight.copy_(
-        torch.randn(48, 48, generator=torch.Generator().manual_seed(0)) / 20
-    )
+    feedback = torch.randn(48, 48, generator=torch.Generator().manual_seed(0))
+    model.adapter_state.proj.weight.copy_(feedback / 1e6)
+    [unfelt] = continuations(model, IDS[:1, :20], depth=30, exit_threshold=0.03)
+    assert set(unfelt.depths) == {30}
+
+    model.adapter_state.proj.weight.copy_(feedback / 20)
     [used], [whole] = (
         continuations(model, IDS[:1, :20], depth=30, exit_threshold=each) for each in (1e-3, None)
     )

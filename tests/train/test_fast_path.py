@@ -17,9 +17,9 @@ from hive_mega.cluster.launcher import Launch
 from hive_mega.config import Request
 from hive_mega.job.preparation import prepare_job
 from hive_mega.kernels.linear import ResidentLinear
+from hive_mega.model import vocabulary
 from hive_mega.parallel.topology import connect
 from hive_mega.planning.layout import Layout
-from hive_mega.train import packed_pass
 from hive_mega.train.loop import Training
 from tests.support.plain_hive import PlainHive
 from tests.support.plain_llama import PlainLlama
@@ -70,7 +70,7 @@ def first_step_beside_plain(world, training, ids, depths):
 
 
 def check_cues(world):
-    packed_pass.LOGITS_PER_CHUNK = 640 * 7  # So that the loss goes in chunks.
+    vocabulary.LOGITS_PER_CHUNK = 640 * 7  # So that the loss goes in chunks.
     with one_rank(world) as start:
         for depths in (CUE_DEPTHS, [12, 30], [10, 30], [2, 1]):
             ids = [0, *with_images(world, len(depths))]

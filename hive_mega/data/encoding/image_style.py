@@ -75,7 +75,11 @@ def read_image_style(folder: Path, named_tokens: Mapping[str, str]) -> ImageStyl
         raise UserError(f"the processor in {folder} has a missing or impossible setting: {error}") from None
     for key, value in given.items():
         if value != (only := implemented.get(key, False)):
-            hint = f"; with this model only {json.dumps(only)} is" if key in implemented else ""
+            hint = (
+                f"; with this model and its other settings only {json.dumps(only)} is"
+                if key in implemented
+                else ""
+            )
             raise UserError(
                 f"the processor in {folder} sets {key}={json.dumps(value)}, not implemented{hint}"
             )

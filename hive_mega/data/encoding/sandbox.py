@@ -1,8 +1,10 @@
 """Renders a chat template as transformers does, in jinja's sandbox, and with a limit on its work."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sized
 from datetime import date
+from inspect import unwrap
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import TemplateError, nodes, pass_context
@@ -76,6 +78,16 @@ def _argument(context: Context, value: Any) -> Any:
     return value
 
 
+@pass_context
+def _pattern(context: Context, text: Any) -> Any:
+    """Text to format with. A width is paid for beforehand, and so may not come from an argument."""
+    if isinstance(text, str):
+        if re.search(r"%[^a-zA-Z%]*\*|\{[^}]*\{[^{]*\}[^{]*\}", text.replace("{{", "")):
+            raise TemplateError("it takes a format's width from an argument")
+        context[BUDGET].spend(sum(map(int, re.findall(r"\d+", text))))
+    return text
+
+
 def _through(node: nodes.Expr, meter: Callable[..., Any]) -> nodes.Filter:
     return nodes.Filter(node, meter.__name__, [], [], None, None, lineno=node.lineno)
 
@@ -89,6 +101,10 @@ class _Meter(NodeTransformer):
             node.iter = _through(node.iter, _steps)  # type: ignore[arg-type]
         if isinstance(node, nodes.CallBlock):  # Its call must stay a call.
             node.call = node.call.node  # type: ignore[assignment]
+        if isinstance(node, nodes.Mod):
+            node.left = _through(node.left, _pattern)
+        if isinstance(node, nodes.Filter) and node.name == "format" and node.node:
+            node.node = _through(node.node, _pattern)
         if isinstance(node, nodes.Call | nodes.Filter):
             node.args = [_through(each, _argument) for each in node.args]
             for keyword in node.kwargs:
@@ -119,6 +135,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         context[BUDGET].spend(_size(left) * _size(right))
         return super().call_binop(context, operator, left, right)
 
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            isinstance(getattr(method := unwrap(function), "__self__", None), str)
+            and "format" in method.__name__
+        ):
+            _pattern(context, method.__self__)
+        return super().call(context, function, *args, **kwargs)
+
 
 def _raise(message: str) -> NoReturn:
     raise TemplateError(message)
@@ -137,5 +161,7 @@ def _to_json(
 
 
 ENVIRONMENT = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-ENVIRONMENT.filters |= {"tojson": _to_json} | {each.__name__: each for each in (_made, _steps, _argument)}
+ENVIRONMENT.filters |= {"tojson": _to_json} | {
+    each.__name__: each for each in (_made, _steps, _argument, _pattern)
+}
 ENVIRONMENT.globals |= {"raise_exception": _raise, "strftime_now": TODAY.strftime}

@@ -86,7 +86,7 @@ class Feedback(nn.Module):
 
 
 class Llama(Backbone):
-    """The core's input is e + W norm(s). With W zero, as it starts, or at depth 1, this is a plain Llama."""
+    """The core's input is e + W norm(s). With W zero, as it starts, and no cue, this is a plain Llama."""
 
     norms_state = False
     starts_unlooped = True

@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pytest
+import tokenizers
+from huggingface_hub import hf_hub_download
 from PIL import Image
 
 from hive_mega import cli
@@ -94,3 +96,8 @@ def test_smollm2s_prompts_and_replies_are_its_tokenizers(real_data):
         assert sample.input_ids[~sample.supervised].tolist() == prompt["input_ids"]
         whole = reference.apply_chat_template(chat, return_dict=True)["input_ids"]
         assert sample.input_ids.tolist() == whole[:-1]  # A line break follows the end of the turn.
+
+
+def test_spaces_before_a_digit_are_split_as_the_tokenizers_file_says():
+    text, file = "x\n\n1. y  12", hf_hub_download(SMOLLM, "tokenizer.json")
+    assert Tokenizer.load(SMOLLM).encode(text) == tokenizers.Tokenizer.from_file(file).encode(text).ids

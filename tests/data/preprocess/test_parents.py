@@ -8,14 +8,17 @@ import pytest
 import torch
 
 from hive_mega import Generator, cli
+from hive_mega.checkpoint import files
 from hive_mega.config import Request
 from hive_mega.data.encoding.tokenizer import Tokenizer
 from hive_mega.errors import UserError
 from hive_mega.job.preparation import prepare_job
 from tests.data.examples import llava, noise, open_corpus, write_lines
 from tests.support.parents import text_parent
+from tests.support.ranks import run_ranks
 from tests.support.tokenizers import save_tokenizer
 from tests.support.vlm_parents import open_vlm, vlm_parent
+from tests.support.world import read_arrays
 
 ROWS = [
     llava("<image>\nWhat is it?", "a red square", image="0.png"),
@@ -121,3 +124,54 @@ def test_a_model_and_a_tokenizer_must_agree_on_the_image_token(folder, tmp_path)
     vlm_parent(tmp_path)
     with pytest.raises(UserError, match="image token"):
         Generator.from_pretrained(tmp_path)
+
+
+def test_a_parent_without_its_tokenizer_or_with_a_second_encoder_is_refused(folder, tmp_path):
+    text_parent(tmp_path / "bare")
+    with pytest.raises(SystemExit, match=r"has no tokenizer\.json"):
+        preprocessed(folder, tmp_path / "data", f"model.init={tmp_path / 'bare'}")
+    with pytest.raises(SystemExit, match="would go unused"):
+        preprocessed(
+            folder,
+            tmp_path / "data",
+            f"model.init={folder / 'smolvlm'}",
+            f"model.vision_init={folder / 'internvl'}",
+        )
+
+
+def test_a_recipes_encoder_on_the_hub_decides_the_tiles(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "snapshot_download", lambda name, **options: folder / "smolvlm")
+    (recipe := tmp_path / "own.yaml").write_text(
+        f"model: {{init: {folder / 'metaspace'}, vision_init: some/vlm, vision: {{tile_size: 56}}}}"
+    )
+    corpus = preprocessed(folder, tmp_path / "data", recipe=recipe)
+    settings = {"data.train": str(tmp_path / "data"), "run.dir": str(tmp_path / "run")}
+    vision = prepare_job(Request.parse(recipe, 3, settings=settings), 1).model.vision
+    assert corpus.encoding.tokens_per_tile == vision.tokens_per_tile != (56 // 28) ** 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [(1, []), pytest.param(4, ["parallel.tensor=2", "parallel.pipeline=2"], marks=pytest.mark.long)],
+)
+def test_on_text_alone_a_text_parent_gets_no_vision_tower_until_images_come(folder, tmp_path, ranks, layout):
+    parent, run = f"model.init={folder / 'metaspace'}", tmp_path / "run"
+    write_lines(tmp_path / "rows.jsonl", [llava("why?", "because"), llava("how?", "a red square")])
+    preprocessed(tmp_path, tmp_path / "text", parent)
+    command = [
+        "train",
+        "--recipe=tiny",
+        "--stage=3",
+        parent,
+        f"data.train={tmp_path / 'text'}",
+        f"run.dir={run}",
+    ]
+    run_ranks(ranks, cli.main, [*command, *layout, "train.steps=1"])
+    run_ranks(1, cli.main, [*command, "train.steps=2"])
+    assert not any(name.startswith("vision") for name in read_arrays(run))
+    with pytest.raises(UserError, match="vision encoder"):
+        Generator.from_pretrained(run).ask("What is it?", [folder / "0.png"])
+
+    preprocessed(folder, data := tmp_path / "next" / "data", f"model.init={run}")
+    job = prepared(run, data)
+    assert any(name.startswith("vision") for name in job.initial_weights(torch.device("cpu")))
