@@ -110,6 +110,8 @@ def quiet_libraries() -> None:
     warnings.filterwarnings("ignore", module=r"(megatron|deepspeed)\.")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls
     warnings.filterwarnings("ignore", r"`torch\.jit\.script` is deprecated")  # Transformer Engine's import
+    # Inductor reads Triton's defaults for a cache key. Its kernels and ours state their own choice.
+    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION is unset")
     warnings.filterwarnings("ignore", "IProgress not found")  # The hub's client, in a notebook
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces its start and its stop.

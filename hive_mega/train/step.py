@@ -1,5 +1,6 @@
 """One optimizer step, and one validation, on this rank."""
 
+import gc
 from collections.abc import Iterable
 from functools import partial
 
@@ -34,6 +35,7 @@ class Trainer:
             products = choose_products(config.precision, topology.device, config.compile, defers)
             if config.uses_fp8:
                 check_fp8_kernels(model.backbone, products, topology.device, config.compile)
+                gc.collect()  # Its compiled block refers to itself, and has 3 GiB at the paper's size.
         self.sharded = ShardedModel(model, config.train, placement, topology, self.dtype)
         accelerate(self.sharded.model, products, config.train.recompute, config.compile)
         self.stopwatch = Stopwatch(topology)
