@@ -46,6 +46,10 @@ class Placed(NamedTuple):
     rows: Tensor
     values: Tensor
 
+    def like(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Under autocast, the values and the tokens differ in type."""
+        return self.rows, self.values.to(x.dtype)
+
 
 class Stack(nn.ModuleList):
     def forward(self, x: Tensor, contexts: Contexts, blocks: range | None = None) -> Tensor:
@@ -87,7 +91,7 @@ class HiveModel(nn.Module):
             input_ids = input_ids.where(input_ids != image, 0)  # A text model has no row for it.
         x = self.vocabulary.embed(input_ids) * self.backbone.embedding_scale
         if visual_tokens:
-            x.flatten(0, -2).index_copy_(0, *visual_tokens)
+            x.flatten(0, -2).index_copy_(0, *visual_tokens.like(x))
         return self.prelude(x, contexts)
 
     def drive(self, x: Tensor) -> Tensor:
@@ -116,7 +120,7 @@ class HiveModel(nn.Module):
         if x is None:
             x = self.adapter_state(state) + drive
             for cue in cues:
-                x.flatten(0, -2).index_add_(0, *cue)
+                x.flatten(0, -2).index_add_(0, *cue.like(x))
         x = self.core(x, contexts, blocks)
         if self.rule is not None and self.core.ends_with(blocks):
             x = self.rule(state.flatten(0, -2), x.flatten(0, -2)).to(x.dtype).reshape_as(x)

@@ -317,6 +317,19 @@ def test_what_would_have_no_effect_is_refused_by_name(huginn):
         pipeline("text-generation", huginn.model, tokenizer=tokenizer)(chat)
 
 
+def test_autocast_trains_the_same_weights_and_changes_no_answer(export):
+    batch, model = export.encode(export.dialogues[0]), export.model
+    state = export.plain.draw_state(batch["input_ids"].shape)
+    forward = partial(model, **batch, labels=batch["input_ids"], depth=3, grad_window=2, initial_state=state)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss, answer = forward().loss, model.generate(**batch, **SHORT)
+    losses = loss, forward().loss
+    torch.testing.assert_close(*losses, rtol=0.02, atol=0)
+    found, expected = (torch.autograd.grad(each, [*model.parameters()], allow_unused=True) for each in losses)
+    assert [each is None for each in found] == [each is None for each in expected]
+    assert answer.equal(model.generate(**batch, **SHORT))
+
+
 def test_truncation_and_a_fixed_width(huginn):
     whole = unpadded(huginn.processor(text=huginn.questions))
     batch = huginn.processor(

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
@@ -125,7 +126,8 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):
         is_real = real_tokens(input_ids, attention_mask)
         options = GenerationOptions.checked(self.generation_config, given, *input_ids.shape)
         prompts = as_prompts(self.model.config, input_ids, is_real, pixel_values)
-        return generate(Engine(self.model), input_ids, prompts, options)
+        with torch.autocast(self.device.type, enabled=False):  # The cache has the weights' type.
+            return generate(Engine(self.model), input_ids, prompts, options)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.vocabulary
