@@ -1,6 +1,7 @@
 """Exports in the hands of transformers' users, against preprocessing, the plain model and `Generator`."""
 
 import base64
+import json
 import os
 import pickle
 import subprocess
@@ -328,6 +329,51 @@ def test_autocast_trains_the_same_weights_and_changes_no_answer(export):
     found, expected = (torch.autograd.grad(each, [*model.parameters()], allow_unused=True) for each in losses)
     assert [each is None for each in found] == [each is None for each in expected]
     assert answer.equal(model.generate(**batch, **SHORT))
+
+
+def test_the_configs_depth_is_the_default_and_is_saved_in_one_place(huginn, tmp_path):
+    inputs = huginn.processor(huginn.images[0], "red")
+    state = huginn.plain.draw_state(inputs["input_ids"].shape)
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+
+    def logits(model, **depth):
+        return model(**inputs, initial_state=state, **depth).logits, model.generate(
+            **inputs, **options, **depth
+        ).logits
+
+    for model in (
+        AutoModelForCausalLM.from_pretrained(huginn.folder, depth=2),
+        type(huginn.model).from_pretrained(huginn.folder, depth=2),
+        pipeline("text-generation", str(huginn.folder), model_kwargs={"depth": 2}).model,
+    ):
+        torch.testing.assert_close(logits(model), logits(huginn.model, depth=2))
+        model.config.depth = 3
+        torch.testing.assert_close(logits(model), logits(huginn.model, depth=3))
+        torch.testing.assert_close(logits(model, depth=1), logits(huginn.model, depth=1))
+        model.save_pretrained(tmp_path)
+        assert HiveModel.from_pretrained(tmp_path).config.depth == 3
+        assert sum(file.read_text().count('"depth"') for file in tmp_path.glob("*config.json")) == 1
+    stray = {"depth": 5} | json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(stray))
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).config.depth == 3
+    for depth in (0, 2.5, "deep"):
+        with pytest.raises(UserError, match="depth"):
+            AutoModelForCausalLM.from_pretrained(huginn.folder, depth=depth)
+
+
+def test_training_at_depth_1_warns_once(exports, monkeypatch):
+    warnings, ids = [], torch.arange(20, 28)[None]
+    monkeypatch.setattr("hive_mega.integrations.transformers.model.log.warning", warnings.append)
+    model = AutoModelForCausalLM.from_pretrained(exports("llama").folder)
+    model(ids)
+    model(ids, labels=ids, depth=2)
+    with torch.no_grad():
+        model(ids, labels=ids)
+    assert not warnings
+    for _ in range(2):
+        model(ids, labels=ids)
+    [warning] = warnings
+    assert "depth 1" in warning
 
 
 def test_truncation_and_a_fixed_width(huginn):

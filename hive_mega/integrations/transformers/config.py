@@ -9,13 +9,29 @@ from transformers.configuration_utils import PretrainedConfig
 class HiveConfig(PretrainedConfig):
     model_type = "hive"
 
+    @property
+    def depth(self) -> int:
+        """The default of `forward` and `generate`. It is stored where all of hive-mega reads it."""
+        from hive_mega.config import PAPER_DEPTH
+
+        return self.hive.get("depth", PAPER_DEPTH)
+
+    @depth.setter
+    def depth(self, depth: int) -> None:
+        from hive_mega.generate.decoding import Decoding
+
+        if checked := Decoding.checked(depth=depth).depth:
+            self.hive["depth"] = checked
+
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         # Each Auto class reads the configuration before it looks for its own class.
         from hive_mega.integrations.transformers.classes import register_model
 
         register_model()
-        return super().from_dict(config_dict, **kwargs)
+        # Only those under "hive" count, as for every other reader.
+        stored = {name: value for name, value in config_dict.items() if name not in ("depth", "vocab_size")}
+        return super().from_dict(stored, **kwargs)
 
 
 def register(configuration_auto: ModuleType) -> None:

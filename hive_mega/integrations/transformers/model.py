@@ -1,5 +1,6 @@
 """HiveModel as a transformers model."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from hive_mega.integrations.transformers.rows import as_prompts, check_shapes, c
 from hive_mega.integrations.transformers.sources import locate, read_encoding
 from hive_mega.model.hive import HiveModel
 
+log = logging.getLogger(__name__)
+
 UNSUPERVISED = -100
 # What trainers and wrappers pass to every model. Each is refused only if it asks for something.
 UNSUPPORTED_INPUTS = (
@@ -45,18 +48,21 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.model = HiveModel(export_config(config.to_dict()))
         self.encoding: Encoding | None = None
+        self._has_warned_of_depth = False
         self.post_init()
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
         cls, pretrained_model_name_or_path: str | Path, *, output_loading_info: bool = False, **options: Any
     ) -> Any:
-        source = pretrained_model_name_or_path
+        # Beside a `config`, transformers would refuse the depth, and else copy it to generation_config.
+        source, depth = pretrained_model_name_or_path, options.pop("depth", None)
         loaded: Any = super().from_pretrained(source, output_loading_info=True, **options)
         model, found = loaded
         # transformers would only warn, and leave a missing weight uninitialised.
         if odd := sorted({*found["missing_keys"], *found["unexpected_keys"]}):
             raise UserError(f"the stored weights are not this model's, or its rule's: {', '.join(odd[:3])}")
+        model.config.depth = depth
         # transformers 4 fills in a top_k of its own, which could later not be told from the user's.
         model.generation_config.top_k = model.generation_config.to_diff_dict().get("top_k")
         if ((folder := locate(source, options)) / IMAGE_SETTINGS).exists():
@@ -96,6 +102,7 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):
         check_shapes(input_ids, labels=labels, assistant_masks=assistant_masks)
         is_real = real_tokens(input_ids, attention_mask)
         check_tiles(self.model.config, input_ids[is_real], pixel_values)
+        depth = self.config.depth if depth is None else depth
         order = (~is_real).argsort(dim=1, stable=True)  # The padding goes last.
         logits = self.model(
             input_ids.gather(1, order), depth, initial_state, pixel_values, grad_window
@@ -106,6 +113,11 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):
             if assistant_masks is not None:
                 is_scored &= assistant_masks.bool()
             loss = _loss(logits, labels.where(is_scored, UNSUPERVISED).gather(1, order), num_items_in_batch)
+            if depth == 1 and loss.requires_grad and not self._has_warned_of_depth:
+                self._has_warned_of_depth = True
+                log.warning(
+                    "at depth 1 the loop is not trained; give from_pretrained a depth, such as depth=4"
+                )
         output = CausalLMOutput(loss, logits.take_along_dim(order.argsort(dim=1)[..., None], dim=1))
         return output.to_tuple() if return_dict is False else output
 
@@ -124,7 +136,9 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):
         if input_ids is None or inputs is not None:
             raise UserError("generate needs either input_ids or inputs")
         is_real = real_tokens(input_ids, attention_mask)
-        options = GenerationOptions.checked(self.generation_config, given, *input_ids.shape)
+        options = GenerationOptions.checked(
+            self.generation_config, given, self.config.depth, *input_ids.shape
+        )
         prompts = as_prompts(self.model.config, input_ids, is_real, pixel_values)
         with torch.autocast(self.device.type, enabled=False):  # The cache has the weights' type.
             return generate(Engine(self.model), input_ids, prompts, options)

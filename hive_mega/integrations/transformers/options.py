@@ -49,8 +49,10 @@ class GenerationOptions:
     output_scores: bool = False
 
     @classmethod
-    def checked(cls, stored: GenerationConfig, given: dict[str, Any], rows: int, width: int) -> Self:
-        """`given` outweigh their `generation_config`, and that the model's `stored` one."""
+    def checked(
+        cls, stored: GenerationConfig, given: dict[str, Any], depth: int, rows: int, width: int
+    ) -> Self:
+        """`given` outweigh their `generation_config`, and that the model's `stored` one and `depth`."""
         config = given.pop("generation_config", None)
         settings = _settings_of(stored) | (_settings_of(config) if config else {})
         if "stop" in settings | given:
@@ -59,6 +61,7 @@ class GenerationOptions:
         settings = {name: value for name, value in (settings | given).items() if value is not None}
         for name in ("max_length", "bos_token_id"):  # The second is only for a call without a prompt.
             settings.pop(name, None)
+        settings.setdefault("depth", depth)
         decoding = _take_decoding(settings, given, longest)
         own = {each.name: settings.pop(each.name) for each in fields(cls)[1:] if each.name in settings}
         if odd := [name for name, value in settings.items() if not _is_neutral(name, value)]:
