@@ -376,6 +376,21 @@ def test_training_at_depth_1_warns_once(exports, monkeypatch):
     assert "depth 1" in warning
 
 
+def test_labels_that_are_not_scored_must_not_be_counted(export):
+    batch = export.encode(export.dialogues[:2], return_assistant_tokens_mask=True)
+    ids, masks = batch["input_ids"], batch.pop("assistant_masks")
+    forward = partial(export.model, **batch, depth=2, initial_state=export.plain.draw_state(ids.shape))
+    real = ids.where(batch["attention_mask"] == 1, -100)
+    words, answers = real.where(ids != export.processor.image_token_id, -100), ids.where(masks == 1, -100)
+    assert forward(labels=ids).loss == forward(labels=words).loss
+    expected = forward(labels=ids, assistant_masks=masks).loss
+    assert forward(labels=answers, assistant_masks=masks, num_items_in_batch=masks.sum()).loss == expected
+    refused = {"assistant_masks": {"labels": words, "assistant_masks": masks}, "padding": {"labels": ids}}
+    for cause, given in (refused | ({"image tokens": {"labels": real}} if export.sees else {})).items():
+        with pytest.raises(UserError, match=f"{cause} .* num_items_in_batch"):
+            forward(**given, num_items_in_batch=9)
+
+
 def test_truncation_and_a_fixed_width(huginn):
     whole = unpadded(huginn.processor(text=huginn.questions))
     batch = huginn.processor(

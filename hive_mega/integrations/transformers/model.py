@@ -109,10 +109,8 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):
         ).logits
         loss: Any = None
         if labels is not None:
-            is_scored = is_real & (input_ids < logits.shape[-1])  # A text parent's image token has no logit.
-            if assistant_masks is not None:
-                is_scored &= assistant_masks.bool()
-            loss = _loss(logits, labels.where(is_scored, UNSUPERVISED).gather(1, order), num_items_in_batch)
+            labels = self._scored(labels, is_real, assistant_masks, is_counted=num_items_in_batch is not None)
+            loss = _loss(logits, labels.gather(1, order), num_items_in_batch)
             if depth == 1 and loss.requires_grad and not self._has_warned_of_depth:
                 self._has_warned_of_depth = True
                 log.warning(
@@ -145,6 +143,27 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.vocabulary
+
+    def _scored(
+        self, labels: Tensor, is_real: Tensor, assistant_masks: Tensor | None, is_counted: bool
+    ) -> Tensor:
+        """A trainer counts its whole step's labels beforehand, so then none may be dropped here."""
+        image = self.model.config.image_token
+        dropped = {
+            "outside assistant_masks": None if assistant_masks is None else assistant_masks == 0,
+            "at the padding": ~is_real,
+            "at the image tokens": None if image is None else labels == image,
+        }
+        for place, is_dropped in dropped.items():
+            if is_dropped is None:
+                continue
+            if is_counted and (labels[is_dropped] != UNSUPERVISED).any():
+                raise UserError(
+                    f"labels {place} are not scored, but Trainer's num_items_in_batch counts them; "
+                    f"set them to {UNSUPERVISED} in the collator"
+                )
+            labels = labels.masked_fill(is_dropped, UNSUPERVISED)
+        return labels
 
     def _init_weights(self, module: nn.Module) -> None:
         """An export holds every weight."""
