@@ -30,6 +30,7 @@ setup(
         # lmms-eval imports filelock._api, which filelock 4.7 lacks; its MathVista imports Levenshtein.
         "eval": ["lmms-eval==0.7.3", "filelock<4", "Levenshtein"],
         "dev": [
+            "accelerate",
             "hypothesis",
             "import-linter",
             "moto[server]",

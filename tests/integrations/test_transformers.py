@@ -452,14 +452,37 @@ print(*(type(auto.from_pretrained({str(tmp_path)!r})).__name__ for auto in (Auto
 
 
 @pytest.mark.long
-def test_the_trainer_starts_from_a_saved_folder_with_the_same_loss_and_gradient(exports, tmp_path):
+def test_transformers_trainer_trains_the_loop_with_our_trainers_loss_and_gradient(exports, tmp_path):
+    from transformers import Trainer, TrainingArguments  # They take seconds to import.
+
     export = exports("smolvlm")
-    model, samples = AutoModelForCausalLM.from_pretrained(export.folder), export.training_samples
-    with torch.no_grad():
-        for weight in model.model.adapter_state.parameters():  # So that the depth matters.
-            weight.add_(0.1 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)))
-    model.save_pretrained(tmp_path / "tuned")
-    export.processor.save_pretrained(tmp_path / "tuned")
+    samples = export.training_samples
+
+    def collate(rows):
+        batch = export.encode(rows, return_assistant_tokens_mask=True)
+        return {**batch, "labels": batch["input_ids"].where(batch.pop("assistant_masks") == 1, -100)}
+
+    def step(model, **options):
+        """On all rows, in two micro-batches."""
+        arguments = TrainingArguments(
+            str(tmp_path / "trainer"),
+            max_steps=1,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            learning_rate=0.05,
+            logging_steps=1,
+            remove_unused_columns=False,
+            report_to=[],
+            use_cpu=True,
+            **options,
+        )
+        trainer = Trainer(model, arguments, collate, export.dialogues, processing_class=export.processor)
+        trainer.train()
+        return trainer
+
+    parent = AutoModelForCausalLM.from_pretrained(export.folder, depth=3)
+    step(parent, bf16=True).save_model(str(tmp_path / "tuned"))
+    assert HiveModel.from_pretrained(tmp_path / "tuned").adapter_state.proj.weight.any()
     settings = {
         "model.init": tmp_path / "tuned",
         "data.train": export.scratch / "training",
@@ -470,11 +493,9 @@ def test_the_trainer_starts_from_a_saved_folder_with_the_same_loss_and_gradient(
     }
     run_ranks(1, run_training, "tiny", 3, settings)
     [metrics] = read_metrics(tmp_path / "run")
-    batch = export.encode(export.dialogues, return_assistant_tokens_mask=True)
-    loss = model(**batch, labels=batch["input_ids"], depth=3).loss
-    loss.backward()
-    norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters() if each.grad is not None])
-    assert [loss.item(), norm.item()] == pytest.approx([metrics["loss"], metrics["grad_norm"]], rel=1e-4)
+    logged = step(AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")).state.log_history[0]
+    for name in ("loss", "grad_norm"):
+        assert logged[name] == pytest.approx(metrics[name], rel=1e-4)
 
 
 @pytest.mark.long
