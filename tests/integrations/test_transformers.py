@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
@@ -21,6 +22,9 @@ from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, Gen
 from hive_mega import Generator, HiveModel, UserError, run_training
 from hive_mega.checkpoint.export import export_model
 from hive_mega.checkpoint.pretrained import open_pretrained
+from hive_mega.config import DataConfig
+from hive_mega.data.corpus import Corpus
+from hive_mega.data.preprocess.passes import preprocess
 from tests.support.exports import Export, make_parent, turn
 from tests.support.ranks import run_ranks
 from tests.support.world import read_metrics
@@ -389,6 +393,44 @@ def test_labels_that_are_not_scored_must_not_be_counted(export):
     for cause, given in (refused | ({"image tokens": {"labels": real}} if export.sees else {})).items():
         with pytest.raises(UserError, match=f"{cause} .* num_items_in_batch"):
             forward(**given, num_items_in_batch=9)
+
+
+def test_untidy_rows_get_preprocessings_ids_and_masks(export, tmp_path):
+    image, cat = export.their_images[0], turn("assistant", "A cat.")
+    chats = [
+        [turn("user", "What?\n"), cat],
+        [{"role": "user", "content": " Who?"}, {"role": "assistant", "content": "A cat.\n"}],
+        [turn("user", *image, "Be brief. ", "What?"), turn("assistant", "A", "cat.")],
+        [turn("user", "Where?", *image), cat],
+        [turn("user", "Which tag?"), turn("assistant", "The <image> tag.")],
+        [turn("user", "One?"), cat | {"weight": 0}, turn("user", "Two?"), cat],
+        *[[turn("user", *image, "Is <image> red?"), cat]] * export.sees,
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    encoding = export.generator.encoding
+    encoding = encoding if export.sees else replace(encoding, tile_size=16, tokens_per_tile=1)
+    preprocess(
+        [tmp_path / "rows.jsonl"], tmp_path / "data", encoding, workers=1, tokenizer=str(export.folder)
+    )
+    corpus = Corpus(str(tmp_path / "data"), DataConfig())
+    samples = map(corpus.__getitem__, range(len(corpus)))
+    encode = partial(export.encode, return_assistant_tokens_mask=True)
+    batch = encode(chats)
+    assert sorted(zip(unpadded(batch), unpadded(batch, "assistant_masks"), strict=True)) == sorted(
+        (each.input_ids.tolist(), each.supervised.tolist()) for each in samples
+    )
+    if export.sees:
+        assert_same(encode([turn("user", "Is <image> red?"), cat], images=image), encode(chats[-1]))
+    with pytest.raises(UserError, match=r"<image> .* 1 places for 0 images"):
+        encode([turn("user", "the <image> tag"), cat])
+
+
+def test_masks_refuse_by_name_what_only_the_template_would_see(exports):
+    encode = partial(exports("llama").encode, return_assistant_tokens_mask=True)
+    chat = [turn("user", "What?"), turn("assistant", "A cat.")]
+    assert_same(encode([chat[0] | {"id": 1}, chat[1]]), encode(chat))
+    with pytest.raises(UserError, match="no bos_token"):
+        encode(chat, bos_token="Hello")
 
 
 def test_truncation_and_a_fixed_width(huginn):

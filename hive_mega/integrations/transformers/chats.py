@@ -6,26 +6,27 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from more_itertools import flatten
 
 from hive_mega.data.encoding.chat import ChatTemplate
 from hive_mega.data.encoding.faults import as_user_error
 from hive_mega.data.encoding.prompts import as_files, check_sight, render_conversation
 from hive_mega.data.encoding.records import (
     PLACEHOLDER,
-    Message,
     Tokens,
     Turn,
     count_placeholders,
-    make_message,
     place_images,
 )
 from hive_mega.data.encoding.sample import Encoding, Sample, StoredSample, as_sources, read_images
 from hive_mega.data.encoding.tiling import Grid
 from hive_mega.data.encoding.tokenizer import Tokenizer
+from hive_mega.data.reading.turns import Conversation
 from hive_mega.errors import UserError
 from hive_mega.integrations.transformers.images import image_of
 
 Chat = Sequence[Turn]
+TURN_FIELDS = ("role", "content")
 OPEN_END = "HereTheModelGoesOn"
 
 
@@ -100,6 +101,10 @@ class Rendering:
             raise UserError("continue_final_message needs a last message that ends in text")
         return text.rpartition(OPEN_END)[0]
 
+    def places(self, chat: Chat) -> list[Any]:
+        """As `images_in`. In a row for training, placeholders may take the image parts' place."""
+        return images_in(chat) or [None] * (count_placeholders(_as_read(chat).messages) if self.masks else 0)
+
     def sample(self, chat: Chat, text: str, images: Sequence[Any], encoding: Encoding) -> Sample:
         check_sight(images, encoding)
         with as_user_error():
@@ -115,18 +120,23 @@ class Rendering:
 
     def _tokens(self, chat: Chat, text: str, grids: Sequence[Grid], tokens_per_tile: int) -> Tokens:
         template = ChatTemplate(self.tokenizer)
-        tokens = template.chat.encode_rendered(text, grids, tokens_per_tile)
         if not self.masks:
-            return tokens
-        messages = [*map(_as_message, chat)]
-        if count_placeholders(messages) == len(grids):
-            for turns in (place_images(messages, len(grids)), messages):
-                trained = template.encode(turns, grids, tokens_per_tile, prompt=self.prompts)
-                if np.array_equal(trained.ids, tokens.ids):
-                    return trained
-        raise UserError(
-            "return_assistant_tokens_mask needs messages and options that preprocessing takes too"
-        )
+            return template.chat.encode_rendered(text, grids, tokens_per_tile)
+        plain = [{name: turn[name] for name in TURN_FIELDS} for turn in chat]
+        if text != render_conversation(plain, self.tokenizer, self.prompts):
+            others = {*self.variables, *flatten(chat)} - {*TURN_FIELDS}
+            raise UserError(
+                "return_assistant_tokens_mask encodes as preprocessing does, which gives the chat template no "
+                + ", ".join(sorted(others))
+            )
+        talk = _as_read(chat)
+        if (marked := count_placeholders(talk.messages)) != len(grids):
+            raise UserError(
+                f"with return_assistant_tokens_mask, as in preprocessing, {PLACEHOLDER} in a question stands "
+                f"for an image; a chat has {marked} places for {len(grids)} images"
+            )
+        messages = place_images(talk.messages, len(grids))
+        return template.encode(messages, grids, tokens_per_tile, prompt=self.prompts, muted=talk.muted)
 
 
 def _parts(turn: Turn) -> Sequence[Mapping[str, Any]]:
@@ -134,6 +144,13 @@ def _parts(turn: Turn) -> Sequence[Mapping[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _as_message(turn: Turn) -> Message:
-    texts = (part["text"] if part["type"] == "text" else PLACEHOLDER for part in _parts(turn))
-    return make_message(turn["role"], "\n".join(texts))
+def _as_read(chat: Chat) -> Conversation:
+    """By preprocessing's reader, which is given only the images' places."""
+    talk = Conversation(ignored=[])
+    for turn in chat:
+        content = turn["content"]
+        if not isinstance(content, str):
+            content = [dict(part) if part["type"] == "text" else {"type": "image"} for part in content]
+        with as_user_error():
+            talk.add_turns([{**turn, "content": content}])
+    return talk

@@ -128,7 +128,7 @@ class HiveProcessor(ProcessorMixin):
                 **asdict(padding),
             )
             return texts if is_batch else texts[0]
-        found = [*map(images_in, chats)]
+        found = [*map(images_in if images is None else rendering.places, chats)]
         supplied = by_row(images, [sum(each is None for each in row) for row in found])
         samples = [
             rendering.sample(chat, text, _filled(own, others), self.encoding)
@@ -154,6 +154,8 @@ class HiveProcessor(ProcessorMixin):
 
 def _filled(found: Sequence[Any], supplied: Sequence[Any]) -> list[Any]:
     if (bare := sum(each is None for each in found)) != len(supplied):
-        raise UserError(f"{bare} image parts hold no image, and images= has {len(supplied)} for them")
+        raise UserError(
+            f"{bare} image parts or placeholders hold no image, and images= has {len(supplied)} for them"
+        )
     rest = iter(supplied)
     return [as_source(next(rest) if each is None else each) for each in found]
