@@ -433,6 +433,21 @@ def test_masks_refuse_by_name_what_only_the_template_would_see(exports):
         encode(chat, bos_token="Hello")
 
 
+def test_a_text_model_refuses_an_image(exports):
+    export = exports("llama")
+    chat, answer = [turn("user", export.images[0], "What?")], pipeline("text-generation", str(export.folder))
+    past = torch.tensor([[20, export.plain.config.backbone.vocab_rows]])
+    for call, given in [
+        (answer, chat),
+        (partial(export.tokenizer.apply_chat_template, tokenize=False), chat),
+        (export.processor.apply_chat_template, chat),
+        (export.model, past),
+        (export.model.generate, past),
+    ]:
+        with pytest.raises(UserError, match="no vision encoder"):
+            call(given)
+
+
 def test_truncation_and_a_fixed_width(huginn):
     whole = unpadded(huginn.processor(text=huginn.questions))
     batch = huginn.processor(

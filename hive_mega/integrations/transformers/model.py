@@ -20,8 +20,8 @@ from hive_mega.generate.engine import Engine
 from hive_mega.integrations.transformers.config import HiveConfig
 from hive_mega.integrations.transformers.generation import generate
 from hive_mega.integrations.transformers.options import GenerationOptions
-from hive_mega.integrations.transformers.rows import as_prompts, check_shapes, check_tiles, real_tokens
-from hive_mega.integrations.transformers.sources import locate, read_encoding
+from hive_mega.integrations.transformers.rows import as_prompts, check_inputs, check_shapes, real_tokens
+from hive_mega.integrations.transformers.sources import find_encoding, locate
 from hive_mega.model.hive import HiveModel
 
 log = logging.getLogger(__name__)
@@ -65,8 +65,7 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):
         model.config.depth = depth
         # transformers 4 fills in a top_k of its own, which could later not be told from the user's.
         model.generation_config.top_k = model.generation_config.to_diff_dict().get("top_k")
-        if ((folder := locate(source, options)) / IMAGE_SETTINGS).exists():
-            model.encoding = read_encoding(folder)
+        model.encoding = find_encoding(locate(source, options))
         return (model, found) if output_loading_info else model
 
     def save_pretrained(  # type: ignore[override]
@@ -101,7 +100,7 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):
                 raise UserError(f"this model does not take {name}")
         check_shapes(input_ids, labels=labels, assistant_masks=assistant_masks)
         is_real = real_tokens(input_ids, attention_mask)
-        check_tiles(self.model.config, input_ids[is_real], pixel_values)
+        check_inputs(self.model.config, input_ids[is_real], pixel_values)
         depth = self.config.depth if depth is None else depth
         order = (~is_real).argsort(dim=1, stable=True)  # The padding goes last.
         logits = self.model(

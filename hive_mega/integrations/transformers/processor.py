@@ -119,6 +119,7 @@ class HiveProcessor(ProcessorMixin):
         padding, images = Padding.taken_from(options, padding=tokenize), options.pop("images", None)
         rendering, (chats, is_batch) = Rendering.checked(self.tokenizer.own, options), as_chats(conversation)
         texts = [*map(rendering.text, chats)]
+        self.tokenizer.check_images(chats)
         if not tokenize:
             check_untokenized(
                 images=images,

@@ -22,8 +22,12 @@ def real_tokens(input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
     return torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
 
 
-def check_tiles(config: ModelConfig, ids: Tensor, tiles: Tensor | None) -> None:
+def check_inputs(config: ModelConfig, ids: Tensor, tiles: Tensor | None) -> None:
     """`ids` are without padding."""
+    rows = config.backbone.vocab_rows
+    if odd := {*ids[(ids < 0) | (ids >= rows)].tolist()} - {config.image_token}:
+        hint = "" if config.vision else "; it has no vision encoder, so it takes no image token"
+        raise UserError(f"input_ids hold {min(odd)}, and this model has the ids 0 to {rows - 1}{hint}")
     vision, given = config.vision, 0 if tiles is None else len(tiles)
     if vision is None:
         if given:
@@ -40,7 +44,7 @@ def check_tiles(config: ModelConfig, ids: Tensor, tiles: Tensor | None) -> None:
 
 
 def as_prompts(config: ModelConfig, input_ids: Tensor, is_real: Tensor, tiles: Tensor | None) -> list[Sample]:
-    check_tiles(config, input_ids[is_real], tiles)
+    check_inputs(config, input_ids[is_real], tiles)
     if not is_real.any(1).all():
         raise UserError("a prompt is empty")
     rows = [ids[kept].cpu().numpy() for ids, kept in zip(input_ids, is_real, strict=True)]

@@ -19,3 +19,8 @@ def read_encoding(folder: Path) -> Encoding:
     stored = read_settings(folder, IMAGE_SETTINGS)
     with faults_named(folder):
         return Encoding(**{name: value for name, value in stored.items() if name != "processor_class"})
+
+
+def find_encoding(folder: Path) -> Encoding | None:
+    """A tokenizer that was saved alone has none."""
+    return read_encoding(folder) if (folder / IMAGE_SETTINGS).exists() else None

@@ -1,6 +1,7 @@
 """Our tokenizers as transformers', with chats encoded as training encodes them."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
@@ -8,14 +9,24 @@ from typing import Any
 
 import sentencepiece
 import tokenizers
+from more_itertools import flatten
 from tokenizers.processors import TemplateProcessing
 from transformers import AddedToken, BatchEncoding, PreTrainedTokenizer, PreTrainedTokenizerFast
 
 from hive_mega.checkpoint.tokenizer_settings import TOKENIZER_SETTINGS, tokenizer_settings
 from hive_mega.data.encoding.markup import ESCAPED
+from hive_mega.data.encoding.prompts import check_sight
+from hive_mega.data.encoding.sample import Encoding
 from hive_mega.data.encoding.tokenizer import Tokenizer
 from hive_mega.errors import UserError
-from hive_mega.integrations.transformers.chats import Rendering, as_chats, check_untokenized, without_tiles
+from hive_mega.integrations.transformers.chats import (
+    Chat,
+    Rendering,
+    as_chats,
+    check_untokenized,
+    images_in,
+    without_tiles,
+)
 from hive_mega.integrations.transformers.padding import Padding
 
 # What a user may change and save. All that decides the ids is the model's.
@@ -29,11 +40,12 @@ class _Ours:
 
     own: Tokenizer
     chat_template: Any
+    image_settings: Encoding | None = None
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **options: Any) -> Any:
         from hive_mega.checkpoint.files import read_settings  # See `classes`.
-        from hive_mega.integrations.transformers.sources import locate
+        from hive_mega.integrations.transformers.sources import find_encoding, locate
 
         folder = locate(pretrained_model_name_or_path, options)
         given = {name: options.pop(name) for name in CHOICES if name in options}
@@ -45,7 +57,9 @@ class _Ours:
         chosen = {name: stored[name] for name in CHOICES if isinstance(stored.get(name), str | int)}
         kind = HiveFastTokenizer if own.file_name == "tokenizer.json" else HiveTokenizer
         settings = tokenizer_settings(own) | {"padding_side": "left"} | chosen | given
-        return kind(own, name_or_path=str(pretrained_model_name_or_path), **settings)
+        tokenizer = kind(own, name_or_path=str(pretrained_model_name_or_path), **settings)
+        tokenizer.image_settings = find_encoding(folder)
+        return tokenizer
 
     def apply_chat_template(
         self,
@@ -64,6 +78,7 @@ class _Ours:
         padding = Padding.taken_from(options, padding=False)
         rendering, (chats, is_batch) = Rendering.checked(self.own, options), as_chats(conversation)
         texts = [*map(rendering.text, chats)]
+        self.check_images(chats)
         if not tokenize:
             check_untokenized(
                 return_tensors=return_tensors, return_assistant_tokens_mask=rendering.masks, **asdict(padding)
@@ -97,6 +112,11 @@ class _Ours:
         trained = tokenizer_settings(self.own)["chat_template"]
         if self.chat_template != trained or template not in (None, trained):
             raise UserError("chat_template cannot be changed: it is the one that the model was trained with")
+
+    def check_images(self, chats: Sequence[Chat]) -> None:
+        """A text model does not know the image token, and would take it for a word."""
+        if self.image_settings:
+            check_sight([*flatten(map(images_in, chats))], self.image_settings)
 
     def add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
         tokens = new_tokens if isinstance(new_tokens, list | tuple) else [new_tokens]
