@@ -448,6 +448,16 @@ def test_a_text_model_refuses_an_image(exports):
             call(given)
 
 
+def test_the_image_token_marks_a_place_in_a_bare_question(export):
+    processor, texts = export.processor, ["{0}\nWhat?", "Why?", "Is {0} like {0}?"]
+    ours, theirs = ([text.format(mark) for text in texts] for mark in ("<image>", processor.image_token))
+    if export.sees:
+        images = [export.images[0], *export.images]
+        assert_same(processor(images, theirs), processor(images, ours))
+    with pytest.raises(UserError, match="1 placeholders, 0 images"):
+        processor(text=theirs[0])
+
+
 def test_truncation_and_a_fixed_width(huginn):
     whole = unpadded(huginn.processor(text=huginn.questions))
     batch = huginn.processor(

@@ -92,6 +92,10 @@ class HiveProcessor(ProcessorMixin):
         if not texts or not all(isinstance(each, str) for each in texts):
             raise UserError("text= takes a string or a list of them; give messages to apply_chat_template")
         final = [not add_special_tokens or is_rendered(each, own) for each in texts]
+        texts = [
+            each if is_final else each.replace(self.image_token, PLACEHOLDER)
+            for each, is_final in zip(texts, final, strict=True)
+        ]
         marked = [
             each.count(self.image_token if is_final else PLACEHOLDER)
             for each, is_final in zip(texts, final, strict=True)
