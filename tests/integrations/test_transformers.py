@@ -458,6 +458,18 @@ def test_the_image_token_marks_a_place_in_a_bare_question(export):
         processor(text=theirs[0])
 
 
+def test_the_input_embeddings_can_be_called_and_hooked(export):
+    model, ids = export.model, torch.arange(20, 28)[None]
+    embeddings, state = model.get_input_embeddings(), export.plain.draw_state(ids.shape)
+    assert embeddings(ids).equal(export.plain.vocabulary.weight[ids])
+    with embeddings.register_forward_hook(lambda module, _, output: module.weight[ids + 1]):
+        logits = model(ids, depth=2, initial_state=state).logits
+    assert logits.equal(model(ids + 1, depth=2, initial_state=state).logits)
+    assert model.config.vocab_size == logits.shape[-1]
+    with pytest.raises(UserError, match="vocab_size"):
+        model.config.vocab_size += 1
+
+
 def test_truncation_and_a_fixed_width(huginn):
     whole = unpadded(huginn.processor(text=huginn.questions))
     batch = huginn.processor(

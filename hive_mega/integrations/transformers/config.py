@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers.configuration_utils import PretrainedConfig
 
+from hive_mega.errors import UserError
+
 
 class HiveConfig(PretrainedConfig):
     model_type = "hive"
@@ -22,6 +24,15 @@ class HiveConfig(PretrainedConfig):
 
         if checked := Decoding.checked(depth=depth).depth:
             self.hive["depth"] = checked
+
+    @property
+    def vocab_size(self) -> int:
+        return self.hive["backbone"]["vocab_size"]
+
+    @vocab_size.setter
+    def vocab_size(self, size: int) -> None:
+        if size != self.vocab_size:
+            raise UserError(f"vocab_size={size}: the model's vocabulary stays at {self.vocab_size}")
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:

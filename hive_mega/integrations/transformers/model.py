@@ -23,6 +23,7 @@ from hive_mega.integrations.transformers.options import GenerationOptions
 from hive_mega.integrations.transformers.rows import as_prompts, check_inputs, check_shapes, real_tokens
 from hive_mega.integrations.transformers.sources import find_encoding, locate
 from hive_mega.model.hive import HiveModel
+from hive_mega.model.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,16 @@ UNSUPPORTED_INPUTS = (
 )
 
 
+class InputEmbeddings(Vocabulary):
+    """transformers' users call it, and hook those calls."""
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return super().embed(ids)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self(ids)
+
+
 class HiveForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = HiveConfig
     base_model_prefix = "model"
@@ -47,6 +58,7 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):
     def __init__(self, config: HiveConfig) -> None:
         super().__init__(config)
         self.model = HiveModel(export_config(config.to_dict()))
+        self.model.vocabulary = InputEmbeddings(*self.model.vocabulary.weight.shape)
         self.encoding: Encoding | None = None
         self._has_warned_of_depth = False
         self.post_init()
