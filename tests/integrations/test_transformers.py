@@ -406,12 +406,11 @@ def test_untidy_rows_get_preprocessings_ids_and_masks(export, tmp_path):
         [turn("user", "One?"), cat | {"weight": 0}, turn("user", "Two?"), cat],
         *[[turn("user", *image, "Is <image> red?"), cat]] * export.sees,
     ]
-    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    rows = export.scratch / "untidy.jsonl"  # Beside the images.
+    rows.write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
     encoding = export.generator.encoding
     encoding = encoding if export.sees else replace(encoding, tile_size=16, tokens_per_tile=1)
-    preprocess(
-        [tmp_path / "rows.jsonl"], tmp_path / "data", encoding, workers=1, tokenizer=str(export.folder)
-    )
+    preprocess([rows], tmp_path / "data", encoding, workers=1, tokenizer=str(export.folder))
     corpus = Corpus(str(tmp_path / "data"), DataConfig())
     samples = map(corpus.__getitem__, range(len(corpus)))
     encode = partial(export.encode, return_assistant_tokens_mask=True)

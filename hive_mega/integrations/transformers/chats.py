@@ -126,7 +126,7 @@ class Rendering:
         if text != render_conversation(plain, self.tokenizer, self.prompts):
             others = {*self.variables, *flatten(chat)} - {*TURN_FIELDS}
             raise UserError(
-                "return_assistant_tokens_mask encodes as preprocessing does, which gives the chat template no "
+                "return_assistant_tokens_mask encodes as preprocessing does, which gives the template no "
                 + ", ".join(sorted(others))
             )
         talk = _as_read(chat)
