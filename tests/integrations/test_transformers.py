@@ -530,7 +530,7 @@ print(*(type(auto.from_pretrained({str(tmp_path)!r})).__name__ for auto in (Auto
 
 
 @pytest.mark.long
-def test_transformers_trainer_trains_the_loop_with_our_trainers_loss_and_gradient(exports, tmp_path):
+def test_transformers_trainer_trains_the_loop_with_our_loss_and_gradient(exports, tmp_path, monkeypatch):
     from transformers import Trainer, TrainingArguments  # They take seconds to import.
 
     export = exports("smolvlm")
@@ -542,6 +542,7 @@ def test_transformers_trainer_trains_the_loop_with_our_trainers_loss_and_gradien
 
     def step(model, **options):
         """On all rows, in two micro-batches."""
+        monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # transformers 4 leaves its last one there.
         arguments = TrainingArguments(
             str(tmp_path / "trainer"),
             max_steps=1,
