@@ -108,7 +108,8 @@ def save_tokenizer(folder, kind, **image_settings):
     )
     if kind == "smolvlm":
         sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
-        images = transformers.Idefics3ImageProcessorPil(**sizes | image_settings)
+        with_pillow = getattr(transformers, "Idefics3ImageProcessorPil", transformers.Idefics3ImageProcessor)
+        images = with_pillow(**sizes | image_settings)  # transformers 4 has only the second.
         saved = transformers.Idefics3Processor(images, tokenizer, 4)
     if kind == "internvl":
         sizes = {"size": {"height": 24, "width": 24}, "max_patches": 6}
