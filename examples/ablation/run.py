@@ -1,31 +1,31 @@
-"""The paper's ablation: a model trained at depth 1, a recurrent one without cues, and HIVE.
+"""A test of the paper's claims: that recurrence helps, that depth at test time does, and that cues do.
 
-Each goes through the three stages with the same data and steps, for several seeds. The same command resumes.
+Each model goes through the three stages, for several seeds. The same command resumes.
 """
 
 import argparse
 import json
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from experiment import Experiment, Inputs, Run
+from design import OWN, SIZES
+from experiment import Experiment
 from hive_mega.commands.parsing import Parser
-from hive_mega.config import load_config
+from hive_mega.config import Request, load_config
 from hive_mega.data.encoding.faults import MAX_SKIPPED
 from hive_mega.demo.folder import claim_folder
+from hive_mega.demo.workers import run_workers
 from hive_mega.errors import UserError
 from hive_mega.eval.questions import read_questions
 from hive_mega.paths import local_path
 from report import write_report
-from sizes import SIZES, Size
+from tasks import Task, drawn_tasks
 
-HELD_OUT_SCENES = 300  # For each number of hops.
-MOST_SCENES = 100_000  # Of each kind; longer runs see them again.
 # The experiment sets these for each run.
 RESERVED = (
     "data.train",
@@ -35,6 +35,11 @@ RESERVED = (
     "model.init",
     "depth.fixed",
     "train.global_batch",
+    "train.epochs",
+    "train.schedule",
+    "data.valid",
+    "valid.every",
+    "valid.depths",
 )
 
 
@@ -101,68 +106,55 @@ def choose_device(size: str) -> None:
         raise UserError("--size gpu needs a GPU")
 
 
-def create_experiment(arguments: argparse.Namespace) -> Experiment:
-    size, folder, settings = SIZES[arguments.size], arguments.output, tuple(arguments.settings)
-    depth = round(load_config(size.recipe, 1, None, settings).depth.mean) + 1
-    steps = tuple(max(1, round(arguments.scale * steps)) for steps in size.steps)
-    size = replace(size, steps=steps, test_depths=tuple(sorted({*size.test_depths, depth})))
+def create_experiments(arguments: argparse.Namespace) -> list[Experiment]:
+    size, folder = SIZES[arguments.size], arguments.output.absolute()
+    settings = {**Request.parse(size.recipe, 1, overrides=arguments.settings).given}
+    steps = {
+        task: tuple(max(1, round(arguments.scale * count)) for count in counts)
+        for task, counts in size.steps.items()
+    }
+    size = replace(size, steps=steps)
     # Only the seeds may grow, so that no table mixes two experiments.
     deciding = {
         key: value for key, value in vars(arguments).items() if key not in ("output", "seeds", "jobs")
     }
-    claim_folder(folder, "ablation.json", json.dumps(deciding, default=str))
-    if not arguments.train:
-        inputs = draw_inputs(size, folder / "scenes", arguments.scale)
-        return Experiment(folder, size, inputs, size.chain_settings + settings, depth)
-    options = ("--images", arguments.images) if arguments.images else ()
-    inputs = Inputs(arguments.captions or arguments.train, arguments.train, arguments.test, options)
-    return Experiment(folder, size, inputs, settings, depth)
+    claim_folder(folder, "ablation.json", json.dumps(deciding | {"steps": steps}, default=str))
+    if arguments.train:
+        captions, test = arguments.captions or arguments.train, arguments.test
+        tasks = [Task(OWN, captions, arguments.train, test, test, settings, arguments.images)]
+    else:
+        tasks = drawn_tasks(size, settings, folder, arguments.scale)
+    return [Experiment(folder / task.name, size, task) for task in tasks]
 
 
-def draw_inputs(size: Size, folder: Path, scale: float) -> Inputs:
-    if not folder.exists():
-        print(f"drawing scenes in {folder}", flush=True)
-        captions, questions = (min(steps * size.batch, MOST_SCENES) for steps in size.steps[1:])
-        draft = folder.with_suffix(".unfinished")
-        size.chains.write(draft, captions, questions, max(2, round(min(scale, 1) * HELD_OUT_SCENES)))
-        draft.rename(folder)
-    held_out = sorted(folder.glob("held-out/*.json"))
-    return Inputs([folder / "captions.json"], [folder / "questions.json"], held_out)
-
-
-def run_all(experiment: Experiment, runs: list[Run], jobs: int | None) -> None:
-    """Small models do more on a core each than on all cores in turn."""
-    cores = len(os.sched_getaffinity(0))
-    jobs = min(jobs or cores, len(runs))
-    print(
-        f"\n{len(runs)} runs, {jobs} at a time; each has a log.txt under {runs[0].folder.parent}", flush=True
-    )
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        # The baseline's runs are the shortest, so they fill the end.
-        started = {
-            pool.submit(experiment.train_and_test, run, max(1, cores // jobs)): run for run in runs[::-1]
-        }
-        for count, future in enumerate(as_completed(started), 1):
-            if (error := future.exception()) and any(each.running() for each in started):
-                print(f"{error}; waiting for the runs in progress, which Ctrl-C stops", file=sys.stderr)
-            future.result()
-            print(f"{count}/{len(runs)} done: {started[future].folder.name}", flush=True)
-    finally:
-        pool.shutdown(cancel_futures=True)
+def run_all(experiments: list[Experiment], seeds: int, jobs: int | None) -> None:
+    runs = [(experiment, run) for experiment in experiments for run in experiment.runs(seeds)]
+    print(f"\n{len(runs)} runs; each has a log.txt in its folder", flush=True)
+    with run_workers(jobs) as pool:
+        for is_matched in (False, True):  # The second kind needs the first one's arithmetic.
+            started = {
+                pool.submit(experiment.train_and_test, run): run
+                for experiment, run in runs
+                if bool(run.arm.matches) == is_matched
+            }
+            for future in as_completed(started):
+                if (error := future.exception()) and any(each.running() for each in started):
+                    print(f"{error}; waiting for the runs in progress, which Ctrl-C stops", file=sys.stderr)
+                future.result()
+                print(f"done: {started[future].folder}", flush=True)
 
 
 def main() -> None:
     arguments = parse_arguments()
     check(arguments)
     choose_device(arguments.size)
-    experiment = create_experiment(arguments)
-    experiment.preprocess()
-    runs = experiment.runs(arguments.seeds)
-    run_all(experiment, runs, arguments.jobs or (1 if arguments.size == "gpu" else None))
-    print(f"\n{write_report(experiment, runs)}", flush=True)
-    experiment.draw_latents(runs)
-    print(f"The tables and the figures are in {experiment.folder}")
+    experiments = create_experiments(arguments)
+    for experiment in experiments:
+        experiment.preprocess()
+    run_all(experiments, arguments.seeds, arguments.jobs)
+    print(f"\n{write_report(arguments.output, experiments, arguments.seeds)}", flush=True)
+    experiments[-1].draw_latents()
+    print(f"The tables and the figures are in {arguments.output}")
 
 
 if __name__ == "__main__":

@@ -6,13 +6,11 @@ A chain ends at a square without a dot. Asked where a colour leads, the model mu
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from random import Random
 
 from PIL import Image, ImageDraw
 
-from hive_mega.demo.conversations import Exchange, write_scenes
+from hive_mega.demo.conversations import Exchange
 
 BACKGROUND = (128, 128, 128)
 PALETTE = {
@@ -44,12 +42,13 @@ class Chains:
     def colours(self) -> list[str]:
         return list(PALETTE)[: sum(self.tested)]
 
-    def write(self, folder: Path, captions: int, questions: int, held_out: int) -> None:
-        """`held_out` is the count for each number of hops."""
-        write_scenes(folder / "captions.json", captions, self.caption)
-        write_scenes(folder / "questions.json", questions, self.question)
-        for hops in range(1, max(self.tested)):
-            write_scenes(folder / "held-out" / f"{hops}-hop.json", held_out, partial(self.exam, hops))
+    @property
+    def palette(self) -> list[tuple[int, int, int]]:
+        return [PALETTE[colour] for colour in self.colours]
+
+    @property
+    def columns(self) -> int:
+        return math.ceil(math.sqrt(len(self.colours)))
 
     def caption(self, chance: Random) -> Scene:
         """Each square and its dot, with no chain to follow."""
@@ -57,12 +56,18 @@ class Chains:
         dots = {colour: chance.choice(self.colours) for colour in shown}
         return self._draw(dots, chance), ("Describe.", f"Dots: {self._pairs(dots)}")
 
+    def detail(self, chance: Random, most: int = len(PALETTE)) -> Scene:
+        """The dots of some squares. Each is drawn alone, so none tells of another."""
+        dots = {colour: chance.choice(self.colours) for colour in self.colours}
+        starts = self._in_order(chance.sample(self.colours, chance.randint(1, min(most, len(dots)))))
+        answer = self._pairs({start: dots[start] for start in starts})
+        return self._draw(dots, chance), (f"Read {' '.join(starts)}.", f"Dots: {answer}")
+
     def question(self, chance: Random) -> Scene:
-        """About one square, some or all, since a step learns more from many."""
+        """No chain is asked twice, and one is not asked, so no part of the answer gives another away."""
         chains = self._chains(chance.choice(self.trained), chance)
-        shown = [colour for chain in chains for colour in chain]
-        count = chance.choice([1, chance.randint(2, len(shown)), len(shown), len(shown)])
-        return self._ask(chains, chance.sample(shown, count), chance)
+        asked = chance.sample(chains, len(chains) - 1)
+        return self._ask(chains, [chance.choice([chain[0], *chain[:-1]]) for chain in asked], chance)
 
     def exam(self, hops: int, chance: Random) -> Scene:
         chains = self._chains(self.tested, chance)
@@ -87,7 +92,7 @@ class Chains:
         return " ".join(f"{colour} {pairs[colour]}" for colour in self._in_order(pairs))
 
     def _draw(self, dots: Mapping[str, str], chance: Random) -> Image.Image:
-        columns = math.ceil(math.sqrt(len(self.colours)))
+        columns = self.columns
         image = Image.new("RGB", (columns * self.cell,) * 2, BACKGROUND)
         canvas = ImageDraw.Draw(image)
         for (square, dot), place in zip(
@@ -97,3 +102,12 @@ class Chains:
                 top, left = (self.cell * index + (self.cell - side) // 2 for index in divmod(place, columns))
                 canvas.rectangle((left, top, left + side - 1, top + side - 1), fill=PALETTE[colour])
         return image
+
+
+SMALL_CHAINS = Chains(
+    cell=16,
+    dot=6,
+    tested=(4, 3, 2),
+    trained=((2, 2, 2), (2, 2, 2, 2), (3, 2, 2), (3, 2, 2, 2), (3, 3, 3), (4, 4), *3 * [(4, 3, 2)]),
+)
+SMALL_TILES = {"model.vision.tile_size": 48, "model.vision.mean": [0.5, 0.5, 0.5]}  # One token a square.
