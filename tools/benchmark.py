@@ -15,6 +15,7 @@ from hive_mega.paths import local_path
 
 NAMES = (
     "train",
+    "learn",
     "parent",
     "estimate",
     "calibrate",
