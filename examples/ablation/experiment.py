@@ -68,19 +68,13 @@ class Experiment:
     def preprocess(self) -> None:
         task = self.task
         # Stage 1 reads both, so that a tokenizer trained on its data knows all the words.
-        inputs = {
-            1: task.captions + task.questions,
-            2: task.captions,
-            3: task.questions,
-            "valid": task.decisive,
-        }
-        for name, files in inputs.items():
-            if not self._data(name).exists():
-                stage, tokenizer = 3 if name == "valid" else int(name), None if name == 1 else self._data(1)
-                options = {"input": files, "images": task.images, "tokenizer": tokenizer}
-                run_preprocessing(
-                    self.size.recipe, stage, self._settings(stage), output=self._data(name), **options
-                )
+        self._preprocess("stage1", 1, task.captions + task.questions, tokenizer=None)
+        for name, stage, files in (
+            ("stage2", 2, task.captions),
+            ("stage3", 3, task.questions),
+            ("valid", 3, task.decisive),
+        ):
+            self._preprocess(name, stage, files, tokenizer=self._data("stage1"))
 
     def train_and_test(self, run: Run) -> None:
         """A run that matches another's arithmetic must come after it."""
@@ -129,7 +123,11 @@ class Experiment:
             dearer, cheaper = (run._replace(arm=Arm(model)) for model in (run.arm.matches, run.arm.model))
             steps = math.ceil(steps * dearer.teraflop(stage) / cheaper.teraflop(stage))
         settings = self._settings(stage) | model_settings(run.arm.model, self.looped)
-        settings |= {"data.train": self._data(stage), "run.dir": run.stage(stage), "run.seed": run.seed}
+        settings |= {
+            "data.train": self._data(f"stage{stage}"),
+            "run.dir": run.stage(stage),
+            "run.seed": run.seed,
+        }
         settings |= {"train.steps": steps, "checkpoint.keep": 1}
         settings |= {"model.init": run.stage(stage - 1)} if stage > 1 else {}
         watched = {
@@ -154,8 +152,13 @@ class Experiment:
                 )
                 draft.rename(run.answers(test))
 
-    def _data(self, name: object) -> Path:
-        return self.folder / "data" / ("valid" if name == "valid" else f"stage{name}")
+    def _preprocess(self, name: str, stage: int, files: list[Path], tokenizer: Path | None) -> None:
+        if not (output := self._data(name)).exists():
+            options: Settings = {"input": files, "images": self.task.images, "tokenizer": tokenizer}
+            run_preprocessing(self.size.recipe, stage, self._settings(stage), output=output, **options)
+
+    def _data(self, name: str) -> Path:
+        return self.folder / "data" / name
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def as_bytes(pixel_values):
 def processor():
     from transformers import AutoProcessor
 
-    return AutoProcessor.from_pretrained(SMOLVLM)
+    return AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
 
 
 @pytest.mark.parametrize(("name", "max_tiles"), [("chartqa_owid", 4), ("coco_captions", 1), ("nlvr", 4)])
