@@ -20,6 +20,7 @@ from hive_mega.generate.sampling import pick_tokens
 from hive_mega.kernels.crowding import share_cores
 from hive_mega.kernels.resident import resident_layers
 from hive_mega.model.hive import HiveModel
+from hive_mega.model.vocabulary import score_in_chunks
 from hive_mega.seeds import Stream, derive_seed
 
 log = logging.getLogger(__name__)
@@ -119,7 +120,7 @@ class Engine:
             for index, rows, depth in zip(members, hidden.split(batch.lengths), depths, strict=True):
                 places = np.flatnonzero(samples[index].supervised)
                 targets = torch.as_tensor(samples[index].input_ids[places], device=self.device).long()
-                losses, right = self.model.scorer.score_in_chunks(rows[places - 1], targets)
+                losses, right = score_in_chunks(self.model.scorer, rows[places - 1], targets)
                 found[index] = Likelihood(-losses.sum().item(), bool(right.all()), depth)
         return [found[index] for index in range(len(samples))]
 

@@ -31,12 +31,13 @@ class Vocabulary(Splittable):
         logits = self.logits(hidden)
         return F.cross_entropy(logits, targets, reduction="none"), logits.argmax(-1) == targets
 
-    def score_in_chunks(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Of a long text, whose logits are not kept, but made again on the way back."""
-        rows = max(1, LOGITS_PER_CHUNK // len(self.weight))
-        score = partial(checkpoint, self.score, use_reentrant=False) if len(hidden) > rows else self.score
-        losses, right = zip(*map(score, hidden.split(rows), targets.split(rows)), strict=True)
-        return torch.cat(losses), torch.cat(right)
-
     def splits(self) -> dict[str, Split]:
         return {"weight": Split(0, torch.arange(len(self.weight)).view(1, -1, 1), padded=True)}
+
+
+def score_in_chunks(scorer: Vocabulary, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """A long text's logits are not kept, but made again on the way back. `scorer` may be one rank's part."""
+    rows = max(1, LOGITS_PER_CHUNK // len(scorer.weight))
+    score = partial(checkpoint, scorer.score, use_reentrant=False) if len(hidden) > rows else scorer.score
+    losses, right = zip(*map(score, hidden.split(rows), targets.split(rows)), strict=True)
+    return torch.cat(losses), torch.cat(right)

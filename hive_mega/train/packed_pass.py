@@ -13,6 +13,7 @@ from torch import Tensor
 from hive_mega.kernels.attention import takes_flash
 from hive_mega.model.contexts import Contexts, PackedContext
 from hive_mega.model.hive import HiveModel, Placed
+from hive_mega.model.vocabulary import score_in_chunks
 from hive_mega.planning.micro_batch import Cue, MicroBatch
 from hive_mega.planning.segments import CUE_NAMES, Segment
 from hive_mega.train.packing import PackedTensors
@@ -142,7 +143,7 @@ class PackedPass:
     def _loss(self, hidden: Tensor) -> Tensor:
         tensors = self.tensors
         self.probe.scored(self.batch, hidden)
-        losses, right = self.model.scorer.score_in_chunks(hidden, tensors.targets)
+        losses, right = score_in_chunks(self.model.scorer, hidden, tensors.targets)
         mistakes = losses.new_zeros(len(self.batch.members)).index_add_(
             0, tensors.scored_samples, (~right).float()
         )

@@ -94,6 +94,9 @@ def test_huginns_tokenizer_exports_with_the_same_ids(real_data, tmp_path):
     assert not type(theirs).__module__.startswith("hive_mega")
     assert ours("né red")["input_ids"] == theirs("né red")["input_ids"]
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "red"}]}]
+    with pytest.raises(UserError, match="no vision encoder"):
+        ours.apply_chat_template(chat, tokenize=False)
+    del chat[0]["content"][0]
     assert ours.apply_chat_template(chat, tokenize=False) == theirs.apply_chat_template(chat, tokenize=False)
 
 

@@ -144,8 +144,12 @@ def test_a_recipes_encoder_on_the_hub_decides_the_tiles(folder, tmp_path, monkey
     (recipe := tmp_path / "own.yaml").write_text(
         f"model: {{init: {folder / 'metaspace'}, vision_init: some/vlm, vision: {{tile_size: 56}}}}"
     )
-    corpus = preprocessed(folder, tmp_path / "data", recipe=recipe)
-    settings = {"data.train": str(tmp_path / "data"), "run.dir": str(tmp_path / "run")}
+    corpus = preprocessed(folder, tmp_path / "data", "data.max_tokens=512", recipe=recipe)
+    settings = {
+        "data.train": str(tmp_path / "data"),
+        "run.dir": str(tmp_path / "run"),
+        "data.max_tokens": 512,
+    }
     vision = prepare_job(Request.parse(recipe, 3, settings=settings), 1).model.vision
     assert corpus.encoding.tokens_per_tile == vision.tokens_per_tile != (56 // 28) ** 2
 
