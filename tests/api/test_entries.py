@@ -1,7 +1,6 @@
 """Preprocessing and evaluation from Python, and all three entries under a launcher."""
 
 import json
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +10,11 @@ import pytest
 
 from hive_mega import Decoding, Generator, UserError, run_evaluation, run_preprocessing
 from hive_mega.eval import exact_match
+from tests.support.ranks import free_port
 
 
 def test_a_program_without_a_guard_does_everything_twice_under_torchrun(world, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launcher, program = Path(sys.executable).with_name("torchrun"), Path(__file__).with_name("program.py")
     job = subprocess.run(
         [launcher, *options, program, world.folder, tmp_path], capture_output=True, text=True

@@ -4,7 +4,6 @@ import os
 import pty
 import re
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -14,14 +13,13 @@ import pytest
 
 from hive_mega.cluster.launcher import Launch
 from tests.support.jobs import SETTINGS, assert_equals_unbroken, column, saved_steps
+from tests.support.ranks import free_port
 
 PROGRAM = Path(__file__).parents[2] / "pretrain" / "run_stage3.py"
 
 
 def launcher_command(name, world, run, settings=None):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     options = {
         "deepspeed": ["--num_accelerators", "2", f"--master_port={port}"],
         "torchrun": ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"],

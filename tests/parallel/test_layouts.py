@@ -110,7 +110,7 @@ def test_resuming_equals_not_stopping_bit_for_bit(world, trained, tmp_path, name
         torch.testing.assert_close(read_arrays(run, kind), read_arrays(unbroken, kind), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=pytest.mark.long), 3])
 @pytest.mark.parametrize("name", ["DP1", "DP3", "TP2xPP2xDP2"])
 @pytest.mark.parametrize(("precision", "noise"), [("bf16", 0.02), ("fp8", 0.1)])
 def test_low_precision_stays_within_its_rounding(expected, trained, name, stage, precision, noise):

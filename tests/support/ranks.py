@@ -2,18 +2,27 @@
 
 import multiprocessing
 import os
+import secrets
 import socket
 import time
+from contextlib import suppress
 from multiprocessing.connection import wait
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.slow_imports"])
+# Below those that the kernel hands out, or a socket of gloo's might take one before rank 0 does.
+PORTS = range(20_000, 32_000)
+
+
+def free_port():
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := secrets.choice(PORTS)))
+            return port
 
 
 def start_ranks(ranks, function, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     processes = [
         CONTEXT.Process(target=_as_rank, args=(rank, ranks, port, function, arguments))
         for rank in range(ranks)

@@ -135,7 +135,11 @@ def check_compiled(world, precision, recompute, least_cosine):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("precision", "recompute", "least_cosine"),
-    [("bf16", "selective", 0.999), ("fp8", "none", 0.98), ("fp8_te", "none", 0.98)],
+    [
+        ("bf16", "selective", 0.999),
+        pytest.param("fp8", "none", 0.98, marks=pytest.mark.long),
+        ("fp8_te", "none", 0.98),
+    ],
 )
 def test_compiled_low_precision_follows_the_plain_model_without_recompiling(
     world, precision, recompute, least_cosine
