@@ -2,14 +2,21 @@
 
 import math
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from hive_mega.checkpoint.format import finished_steps, list_checkpoints, step_of
-from hive_mega.checkpoint.pretrained import Pretrained, open_shape
+from hive_mega.checkpoint.format import (
+    Checkpoint,
+    DamagedCheckpoint,
+    finished_steps,
+    list_checkpoints,
+    step_of,
+)
+from hive_mega.checkpoint.pretrained import Pretrained
 from hive_mega.config import Config, ModelConfig, Request, config_from, settings_of
 from hive_mega.data.corpus import Corpus
 from hive_mega.data.encoding.sample import Encoding
@@ -184,10 +191,11 @@ def _sees(config: Config, init: Pretrained | None, run: RunFolder, has_images: b
     """A text parent gets a vision tower only with images or an encoder: a random one would be dead weight."""
     if config.model.backbone.family == "huginn":
         return True
-    if checkpoints := _checkpoints(run, config):
-        if not (vision := open_shape(checkpoints[-1]).config.vision) and has_images:
-            raise UserError(f"{run.path} has no vision tower, so data.valid must have no image")
-        return bool(vision)
+    for folder in reversed(_checkpoints(run, config)):
+        with suppress(DamagedCheckpoint):  # Resuming names it, and takes the one before.
+            if not (vision := Checkpoint(folder).record.model.vision) and has_images:
+                raise UserError(f"{run.path} has no vision tower, so data.valid must have no image")
+            return bool(vision)
     return bool(not init or init.config.vision or config.model.vision_init or has_images)
 
 

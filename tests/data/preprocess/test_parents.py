@@ -172,6 +172,9 @@ def test_on_text_alone_a_text_parent_gets_no_vision_tower_until_images_come(fold
     ]
     run_ranks(ranks, cli.main, [*command, *layout, "train.steps=1"])
     run_ranks(1, cli.main, [*command, "train.steps=2"])
+    (run / "checkpoints" / "step-00000002" / "zarr.json").write_text("cut")
+    run_ranks(1, cli.main, [*command, "train.steps=3"])
+    assert len([*run.glob("checkpoints/*.damaged-*")]) == 1
     assert not any(name.startswith("vision") for name in read_arrays(run))
     with pytest.raises(UserError, match="vision encoder"):
         Generator.from_pretrained(run).ask("What is it?", [folder / "0.png"])
