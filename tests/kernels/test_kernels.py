@@ -37,6 +37,7 @@ def products_or_skip(precision):
 @quick
 @given(lengths=st.lists(st.integers(2, 300), min_size=1, max_size=4))
 @example(lengths=[9, 140, 140, 140, 9, 9])
+@example(lengths=[30, 46, 2, 41, 33, 130, 129, 7])
 def test_packed_attention_equals_each_sequence_alone(dtype, tolerance, lengths):
     torch.manual_seed(0)
     *qkv, upstream = torch.randn(4, sum(lengths), 3, 16, device=DEVICE).to(dtype)
