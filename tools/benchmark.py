@@ -25,6 +25,7 @@ NAMES = (
     "preprocess",
     "loader",
     "decode",
+    "drafts",
     "eval",
     "scaling",
 )

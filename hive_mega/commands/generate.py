@@ -8,7 +8,7 @@ from hive_mega.commands.parsing import add_options
 from hive_mega.errors import UserError
 from hive_mega.generate.decoding import Decoding
 
-SETTINGS = ("depth", "max_new_tokens", "temperature", "top_k", "top_p")
+SETTINGS = ("depth", "max_new_tokens", "temperature", "top_k", "top_p", "wavefront")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
         turns.append((USER, prompt))
         to_place -= prompt.count(PLACEHOLDER)
         shown = ""
-        for answer in generator.drafts(generator.encode(turns, images[: len(images) - to_place]), decoding):
+        for answer in generator.growing(generator.encode(turns, images[: len(images) - to_place]), decoding):
             print(answer.text[len(shown) :], end="", flush=True)
             shown = answer.text
         print()

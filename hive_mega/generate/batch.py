@@ -1,6 +1,7 @@
-"""The model's steps for a batch, with a cache, each sequence leaving the loop when it settles."""
+"""The model's steps for a batch of prompts, which fill a cache. Each leaves the loop when it settles."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,13 +14,13 @@ from torch import Tensor
 from hive_mega.config import cue_taps
 from hive_mega.data.encoding.sample import Sample
 from hive_mega.generate.kv_cache import KVCache
-from hive_mega.generate.spans import Run, Spans
+from hive_mega.generate.spans import Run, Span, count_up
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.settling import LEAST_FELT_SHARE, felt_share, norm_diff
 
 
 class Passed(NamedTuple):
-    hidden: Tensor  # What the vocabulary scores, for all new tokens end to end.
+    hidden: Tensor  # What the vocabulary scores, for all prompts end to end.
     depths: list[int]  # The iterations that each sequence took.
 
 
@@ -53,7 +54,6 @@ class Batch:
         self.cache = (
             KVCache(backbone, self.first_slots[-1], most_depth, initial_states) if any(room) else None
         )
-        self.spans = Spans(model.backbone, self.cache, initial_states.device)
         self.images = [image_digest(prompt) for prompt in prompts]
         self.taps = len(vision.taps) if vision else 0
 
@@ -62,41 +62,20 @@ class Batch:
         self, depth: int, threshold: float | None = None, watch: Callable[[Tensor], None] | None = None
     ) -> Passed:
         """Pass the prompts. `watch` gets s_0 and each later state, in the tensor that the loop works on."""
-        rows = [0, *accumulate(self.lengths)]
-        runs = [
-            Run(index, prompt.input_ids, rows[index], 0, self.first_slots[index])
+        model, cache, device = self.model, self.cache, self.initial_states.device
+        prelude, core, coda = (cache.prelude, cache.core, cache.coda) if cache else ((), (), ())
+        rows, span_of = [0, *accumulate(self.lengths)], partial(Span, model.backbone, cache, device)
+        looping = runs = [
+            Run(index, prompt.input_ids, rows[index], self.first_slots[index])
             for index, prompt in enumerate(self.prompts)
         ]
-        return self._pass(runs, self._look(depth), depth, threshold, watch)
-
-    @torch.no_grad()
-    def advance(self, tokens: Mapping[int, int], depth: int, threshold: float | None = None) -> Passed:
-        """Pass one more token of each sequence named. The others cost nothing."""
-        runs = []
-        for row, (index, token) in enumerate(tokens.items()):
-            position = self.lengths[index]
-            runs.append(Run(index, np.array([token]), row, position, self.first_slots[index] + position))
-            assert runs[-1].slot < self.first_slots[index + 1], "the sequence has used up its room"
-            self.lengths[index] += 1
-        return self._pass(runs, None, depth, threshold, None)
-
-    def _pass(
-        self,
-        runs: list[Run],
-        sight: _Sight | None,
-        depth: int,
-        threshold: float | None,
-        watch: Callable[[Tensor], None] | None,
-    ) -> Passed:
-        model, cache, spans = self.model, self.cache, self.spans
-        prelude, core, coda = (cache.prelude, cache.core, cache.coda) if cache else ((), (), ())
-        ids = torch.as_tensor(np.concatenate([run.ids for run in runs]), device=spans.device)
-        looping, depths = runs, dict.fromkeys((run.sequence for run in runs), depth)
-        span = whole = spans.of(runs, [self.images[run.sequence] for run in runs])
+        ids = torch.as_tensor(np.concatenate([run.ids for run in runs]), device=device)
+        sight, depths = self._look(depth), dict.fromkeys(range(len(runs)), depth)
+        span = whole = span_of(runs, self.images)
         visual_tokens = span.place(sight.rows, sight.tokens) if sight else None
         embedded = model.embed(ids[span.computed], visual_tokens, span.contexts(prelude))
         drive = model.drive(embedded)[span.spread]
-        states = self.initial_states[spans.count_up(runs, "position")]
+        states = self.initial_states[span.positions]
 
         for iteration in range(depth):
             if watch:
@@ -107,42 +86,45 @@ class Batch:
             states[span.rows] = state[span.spread]
             leaving = looping if iteration == depth - 1 else []
             if threshold and not leaving:
-                felt = model.felt(state)
-                signs = torch.stack([norm_diff(felt, model.felt(previous)), felt_share(felt, state)], dim=1)
-                leaving = self._settled(looping, signs[span.spread], threshold, iteration)
+                signs = self.signs_of_settling(state, previous)[span.spread]
+                leaving = self._settled(looping, signs, threshold, iteration + 1)
             if not leaving:
                 continue
             if cache:
-                cache.last_iteration[spans.count_up(leaving, "slot")] = iteration
+                cache.note_exits(torch.as_tensor(count_up(leaving, "slot"), device=device), iteration + 1)
             left = dict.fromkeys((run.sequence for run in leaving), iteration + 1)
             depths |= left
             if not (looping := [run for run in looping if run.sequence not in left]):
                 break
-            span = spans.of(looping, [self.images[run.sequence] for run in looping])
+            span = span_of(looping, [self.images[run.sequence] for run in looping])
         if watch:
             watch(states)
 
         # A shared beginning has one last state for each depth at which it was left.
         kin = [(self.images[index], taken) for index, taken in depths.items()]
-        span = spans.of(runs, kin) if threshold else whole
+        span = span_of(runs, kin) if threshold else whole
         hidden = model.read_out(states[span.computed], span.contexts(coda))
         return Passed(hidden[span.spread], list(depths.values()))
 
-    def _settled(self, runs: list[Run], signs: Tensor, threshold: float, iteration: int) -> list[Run]:
-        """The runs whose state is felt and moves less than the threshold, once their last cue is in."""
+    def signs_of_settling(self, state: Tensor, previous: Tensor) -> Tensor:
+        """For each token, the last two arguments of `has_settled`."""
+        felt = self.model.felt(state)
+        return torch.stack([norm_diff(felt, self.model.felt(previous)), felt_share(felt, state)], dim=1)
+
+    def has_settled(self, sequence: int, done: int, threshold: float, change: float, share: float) -> bool:
+        """Its state is felt and moves less than the threshold, and its last cue is in."""
+        has_its_cues = done >= self.taps or not len(self.prompts[sequence].tiles)
+        return change < threshold and share >= LEAST_FELT_SHARE and has_its_cues
+
+    def _settled(self, runs: list[Run], signs: Tensor, threshold: float, done: int) -> list[Run]:
         sizes = np.array([len(run.ids) for run in runs])
         means = np.add.reduceat(signs.cpu().numpy(), sizes.cumsum() - sizes) / sizes[:, None]
-        return [
-            run
-            for run, (change, share) in zip(runs, means, strict=True)
-            if change < threshold
-            and share >= LEAST_FELT_SHARE
-            and (iteration + 1 >= self.taps or not len(self.prompts[run.sequence].tiles))
-        ]
+        pairs = zip(runs, means, strict=True)
+        return [run for run, mean in pairs if self.has_settled(run.sequence, done, threshold, *mean)]
 
     def _look(self, depth: int) -> _Sight | None:
         """Encode the images, those of several prompts only once."""
-        model, device = self.model, self.spans.device
+        model, device = self.model, self.initial_states.device
         distinct = {image: prompt.tiles for image, prompt in zip(self.images, self.prompts, strict=True)}
         tiles = np.concatenate(list(distinct.values()))
         if not len(tiles):

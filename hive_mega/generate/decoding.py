@@ -22,6 +22,9 @@ class Decoding(Options):
     top_k: PositiveInt | None = option(None, "sample among this many likeliest tokens (default: {default})")
     top_p: Share = option(1.0, "sample among the likeliest tokens of this mass (default: {default})", gt=0)
     seed: NonNegativeInt = option(0, "of the initial states and of sampling (default: {default})")
+    wavefront: PositiveInt = option(
+        8, "most tokens of an answer in the loop at once; 1 drafts none (default: {default})", "N", le=64
+    )
     stop: tuple[str, ...] = option((), "texts that end the answer, and are left out of it")
 
     @classmethod

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Literal, NamedTuple
 
@@ -16,7 +17,9 @@ from hive_mega.errors import UserError
 from hive_mega.generate.batch import Batch
 from hive_mega.generate.batching import memory_needed, plan_batches, spare_memory
 from hive_mega.generate.decoding import Decoding
+from hive_mega.generate.passes import Token
 from hive_mega.generate.sampling import pick_tokens
+from hive_mega.generate.wavefront import Successor, Wavefront
 from hive_mega.kernels.crowding import share_cores
 from hive_mega.kernels.resident import resident_layers
 from hive_mega.model.hive import HiveModel
@@ -31,6 +34,15 @@ class Continuation:
     tokens: list[int] = field(default_factory=list)  # With the token that ended it, if one did.
     depths: list[int] = field(default_factory=list)  # The iterations behind each; the first are the prompt's.
     ended_by: Literal["stop", "length"] | None = None
+    # Drafts of its tokens that were checked, and that were right. They say how it was made, not what it is.
+    drafts: int = field(default=0, compare=False, kw_only=True)
+    accepted: int = field(default=0, compare=False, kw_only=True)
+
+    def add(self, successor: Successor) -> None:
+        self.tokens.append(successor.id)
+        self.depths.append(successor.depth)
+        self.drafts += successor.was_drafted is not None
+        self.accepted += bool(successor.was_drafted)
 
 
 class Likelihood(NamedTuple):
@@ -79,32 +91,37 @@ class Engine:
         `indices` are the prompts' in the user's call, if that is a longer one. They key the sampling.
         `adjust` takes a prompt's place, its tokens so far and the next one's logits, and gives others.
         """
-        indices, most_depth = indices or range(len(prompts)), decoding.depth_for(self.model.config)
+        indices = indices or range(len(prompts))
         room = [min(decoding.max_new_tokens - 1, self.backbone.context - len(p.input_ids)) for p in prompts]
+        grown = [Continuation() for _ in prompts]
+
+        def pick(members: list[int], tokens: Sequence[Token], hidden: Tensor, final: int) -> list[int]:
+            logits, places = self.model.scorer.logits(hidden), [members[token.sequence] for token in tokens]
+            if adjust and final:  # It may keep what it is shown, so it is shown no draft.
+                pairs = zip(places[:final], logits, strict=False)
+                logits = torch.stack(
+                    [*(adjust(i, grown[i].tokens, row) for i, row in pairs), *logits[final:]]
+                )
+            keys = [(indices[place], token.position + 1) for place, token in zip(places, tokens, strict=True)]
+            return pick_tokens(logits, keys, decoding).tolist()
+
         for members in self._plan(prompts, room, decoding):
             batch = self._batch([prompts[i] for i in members], decoding, [room[i] for i in members])
-            growing = {sequence: Continuation() for sequence in range(len(members))}
-            hidden, depths = batch.prefill(most_depth, decoding.exit_threshold)
-            hidden = hidden[torch.from_numpy(np.cumsum(batch.lengths) - 1)]
-            while growing:
-                places = [(indices[members[sequence]], batch.lengths[sequence]) for sequence in growing]
-                logits = self.model.scorer.logits(hidden)
-                if adjust:
-                    rows = zip(growing.items(), logits, strict=True)
-                    logits = torch.stack([adjust(members[i], grown.tokens, row) for (i, grown), row in rows])
-                tokens = pick_tokens(logits, places, decoding).tolist()
-                for (sequence, grown), token, depth in zip(growing.items(), tokens, depths, strict=True):
-                    grown.tokens.append(token)
-                    grown.depths.append(depth)
-                    if token in stop_ids or (is_complete and is_complete(members[sequence], grown.tokens)):
-                        grown.ended_by = "stop"
-                    elif len(grown.tokens) > room[members[sequence]]:
-                        grown.ended_by = "length"
-                    yield members[sequence], grown
-                if growing := {sequence: grown for sequence, grown in growing.items() if not grown.ended_by}:
-                    newest = {sequence: grown.tokens[-1] for sequence, grown in growing.items()}
-                    hidden, depths = batch.advance(newest, most_depth, decoding.exit_threshold)
-            del batch  # Two caches do not fit.
+            wavefront, ended = Wavefront(batch, decoding, partial(pick, members), stop_ids), set()
+            found = wavefront.start()
+            while found:
+                for successor in found:
+                    own = grown[place := members[successor.sequence]]
+                    own.add(successor)
+                    if successor.id in stop_ids or (is_complete and is_complete(place, own.tokens)):
+                        own.ended_by = "stop"
+                    elif len(own.tokens) > room[place]:
+                        own.ended_by = "length"
+                    if own.ended_by:
+                        ended.add(successor.sequence)
+                    yield place, own
+                found = wavefront.advance(found, ended)
+            del batch, wavefront  # Two caches do not fit.
 
     @torch.no_grad()
     def likelihoods(

@@ -74,12 +74,12 @@ class Generator:
     def stream(self, conversation: Conversation, images: Images = (), **settings: Any) -> Iterator[str]:
         """The answer's text, piece by piece."""
         shown = 0
-        for answer in self.drafts(self.encode(conversation, images), Decoding.checked(**settings)):
+        for answer in self.growing(self.encode(conversation, images), Decoding.checked(**settings)):
             if piece := answer.text[shown:]:
                 shown += len(piece)
                 yield piece
 
-    def drafts(self, prompt: Sample, decoding: Decoding) -> Iterator[Answer]:
+    def growing(self, prompt: Sample, decoding: Decoding) -> Iterator[Answer]:
         """The answer after each token. Its text only ever grows."""
         text = GrowingText(self.tokenizer, decoding.stop)
         for _, grown in self.engine.continue_all(
@@ -108,4 +108,4 @@ class Generator:
 
 def _as_answer(grown: Continuation, text: GrowingText) -> Answer:
     shown = text.whole(grown.tokens) if grown.ended_by else text.certain()
-    return Answer([*grown.tokens], [*grown.depths], grown.ended_by, shown)
+    return Answer(**vars(grown) | {"tokens": [*grown.tokens], "depths": [*grown.depths]}, text=shown)

@@ -25,11 +25,17 @@ class KVCache:
         self.prelude = stores(config.prelude_blocks, 1)
         self.core = stores(config.core_blocks, depth)
         self.coda = stores(config.coda_blocks, 1)
-        self.last_iteration = torch.full((slots,), depth - 1, device=like.device)
+        self.depth, self._last_iteration = depth, torch.full((slots,), depth - 1, device=like.device)
 
-    def entries(self, slots: Tensor, iteration: int) -> Tensor:
-        """Where in a block's store these tokens are, at this iteration."""
-        return slots.add(self.last_iteration[slots].clamp_(max=iteration), alpha=len(self.last_iteration))
+    def entries(self, slots: Tensor, iteration: Tensor | int) -> Tensor:
+        """Where in a block's store these tokens are, at this iteration or at one for each row."""
+        return slots.add(self._last_iteration[slots].clamp_(max=iteration), alpha=len(self._last_iteration))
+
+    def note_exits(self, slots: Tensor, depths: Tensor | int) -> None:
+        self._last_iteration[slots] = depths - 1
+
+    def forget_exits(self, slots: Tensor) -> None:
+        self._last_iteration.index_fill_(0, slots, self.depth - 1)
 
 
 def bytes_per_token(config: BackboneConfig, depth: int, dtype: torch.dtype) -> int:
@@ -60,11 +66,11 @@ class PromptContext:
 
 @dataclass(frozen=True)
 class StepContext:
-    """One new token for each sequence."""
+    """Single tokens. All write before any reads, so several may be of one sequence."""
 
     rotation: Tensor
     store: Tensor
-    entries: Tensor  # (sequences, history). A shorter history is padded with its newest entry.
+    entries: Tensor  # (tokens, history). A shorter history is padded with its newest entry.
     visible: Tensor  # False at that padding.
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

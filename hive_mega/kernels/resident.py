@@ -60,3 +60,8 @@ def _check_fp8_widths(name: str, weight: Tensor) -> None:
 
 def resident_layers(module: nn.Module) -> list[ResidentLinear]:
     return [layer for layer in module.modules() if isinstance(layer, ResidentLinear)]
+
+
+def treats_tokens_alone(module: nn.Module) -> bool:
+    """False if a token's rounding depends on the others that pass with it."""
+    return all(layer.products.by_rows for layer in resident_layers(module))

@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+from more_itertools import consume
 
-from hive_mega import Rule, register
+from hive_mega import Decoding, Generator, Rule, register
 from hive_mega.config import BackboneConfig, ModelConfig
 from hive_mega.errors import UserError
 from hive_mega.generate.loading import load_model
 from hive_mega.kernels.attention import packed_attention
 from hive_mega.kernels.linear import Projection
+from hive_mega.kernels.replay import Replayed
 from hive_mega.model.fresh import fresh_weights
 from null_gpu import journal
 from null_gpu.journal import SYNCHRONISATIONS, Call
@@ -61,6 +63,25 @@ def load_unaligned_layers():
 
 def test_widths_that_fp8_cannot_multiply_are_refused_in_generation_and_in_a_rule(on_null_gpu):
     on_null_gpu(load_unaligned_layers)
+
+
+def decode_with_graphs(folder):
+    """What the last token of an answer asks of the GPU. A wait inside a graph is refused."""
+    generator = Generator.from_pretrained(folder)
+    tokens = generator.engine.continue_all([generator.encode("red")], Decoding(max_new_tokens=5, wavefront=1))
+    consume(tokens, 4)
+    first = journal.position()
+    next(tokens)
+    entries = journal.entries_since(first)
+    waiting = Replayed(lambda: torch.ones(1, device="cuda").item(), generator.engine.device)
+    waiting()
+    with pytest.raises(RuntimeError):
+        waiting()
+    return [count(entries, calls) for calls in ({Call.GRAPH}, {Call.PRODUCT}, SYNCHRONISATIONS)]
+
+
+def test_a_decoded_token_is_one_graph_an_iteration_and_one_wait(on_null_gpu, world):
+    assert on_null_gpu(decode_with_graphs, world.init) == [[1 + 32 + 1, 1, 1]]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from hive_mega.generate.kv_cache import bytes_per_token
 from hive_mega.generate.sampling import pick_tokens
 from hive_mega.model.settling import norm_diff
 from tests.model.test_huginn_parity import EXPECTED, FOLDER
+from tests.support.decoding import passed_singly
 from tests.support.plain_hive import PlainHive
 from tests.support.world import read_arrays
 
@@ -38,8 +39,7 @@ def cached_logits(engine, prompts, more, depth, threshold=None, states=None):
     states = engine.initial_states(0) if states is None else states
     batch = Batch(engine.model, prompts, states, depth, [len(more)] * len(prompts))
     rows = batch.prefill(depth, threshold).hidden.split(batch.lengths)
-    for token in more:
-        hidden = batch.advance(dict.fromkeys(range(len(prompts)), token), depth, threshold).hidden
+    for hidden in passed_singly(batch, more, [depth] * len(more), threshold):
         rows = [torch.cat([row, new[None]]) for row, new in zip(rows, hidden, strict=True)]
     return [engine.model.scorer.logits(row).cpu() for row in rows]
 
@@ -66,7 +66,7 @@ def test_latest_m4_cache_gives_huginns_logits(huginn, prompt_tokens):
     prompt = text_prompt(ids[:prompt_tokens])
     batch = Batch(huginn, [prompt], EXPECTED["initial_state"][0], max(depths), [len(ids) - prompt_tokens])
     hidden = [batch.prefill(depths[0]).hidden]
-    hidden += [batch.advance({0: ids[i]}, depths[i]).hidden for i in range(prompt_tokens, len(ids))]
+    hidden += passed_singly(batch, ids[prompt_tokens:], depths[prompt_tokens:])
     logits = huginn.vocabulary.logits(torch.cat(hidden))
     torch.testing.assert_close(logits, EXPECTED["cached.logits"], rtol=0, atol=1e-4)
 
@@ -157,7 +157,7 @@ def rows_through_the_core(engine, prompts, decoding, stop_ids=()):
 def test_a_sequence_that_has_left_or_ended_costs_nothing(generator, prompts, uneven_threshold):
     unlike, decoding = (
         [prompts[i] for i in (0, 1, 3)],
-        Decoding(depth=12, exit_threshold=uneven_threshold, max_new_tokens=4),
+        Decoding(depth=12, exit_threshold=uneven_threshold, max_new_tokens=4, wavefront=1),
     )
     stop = continued(generator.engine, unlike, decoding)[0].tokens[:1]
     rows, grown = rows_through_the_core(generator.engine, unlike, decoding, stop)
@@ -253,9 +253,10 @@ def test_compiled_decoding_computes_the_same_and_compiles_once(world, generator,
     batch = Batch(engine.model, prompts[1:2], engine.initial_states(0), 3, [3])
     with torch.compiler.set_stance("force_eager"):
         batch.prefill(3)
-    hidden = [batch.advance({0: 7}, 3).hidden]
+    passed = passed_singly(batch, [7, 8, 9], [3] * 3)
+    hidden = [next(passed)]
     with torch.compiler.set_stance("fail_on_recompile"):
-        hidden += [batch.advance({0: token}, 3).hidden for token in (8, 9)]
+        hidden += passed
     torch.testing.assert_close(
         torch.cat([*map(engine.model.scorer.logits, hidden)]), expected[-3:], rtol=0, atol=1e-4
     )

@@ -19,6 +19,7 @@ from hive_mega.kernels.linear import Projection, ResidentLinear
 from hive_mega.model import rules
 from hive_mega.model.traits import Split, Splittable
 from hive_mega.seeds import Stream, derive_seed
+from tests.support.decoding import passed_singly
 from tests.support.plain_hive import PlainHive
 from tests.support.plain_training import train_plainly
 from tests.support.ranks import run_ranks
@@ -69,7 +70,7 @@ def decoded_loss(model, sample, depth, state):
     ids = sample.input_ids
     prompt = type(sample)(ids[:-2], sample.supervised[:-2], sample.tiles)
     batch = Batch(model, [prompt], state, depth, room=[2])
-    hidden = [batch.prefill(depth).hidden, *(batch.advance({0: token}, depth).hidden for token in ids[-2:])]
+    hidden = [batch.prefill(depth).hidden, *passed_singly(batch, ids[-2:].tolist(), [depth] * 2)]
     return summed_loss(model.vocabulary.logits(torch.cat(hidden)), sample)
 
 

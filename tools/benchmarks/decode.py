@@ -1,4 +1,4 @@
-"""Decoding one sequence against the memory's bandwidth: at width 880 on a CPU, the paper's on a GPU."""
+"""Plain decoding against the memory's bandwidth: at width 880 on a CPU, the paper's on a GPU."""
 
 import argparse
 import time
@@ -31,6 +31,8 @@ BLOCK_BYTES = 2**31  # Far more than any cache holds.
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--size", choices=SIZES, default="paper" if torch.cuda.is_available() else "sixth")
     parser.add_argument("--depth", type=int, default=32)
+    usual = "bf16" if torch.cuda.is_available() else SIZES["sixth"]["precision"]
+    parser.add_argument("--precision", choices=("fp32", "bf16", "fp8"), default=usual)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
 
 
@@ -41,12 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    engine = Engine(random_model(arguments.size, "bf16", arguments.compile))
-    ids = np.random.default_rng(0).integers(1, engine.backbone.vocab_rows, arguments.prompt_tokens, np.int32)
-    prompt = Sample(ids, np.zeros(len(ids), bool), np.empty(0, np.uint8))
-    decoding = Decoding(
-        depth=arguments.depth, max_new_tokens=arguments.rounds * ROUND_TOKENS + WARM_UP_TOKENS
-    )
+    engine = Engine(random_model(arguments.size, arguments.precision, arguments.compile))
+    prompt, length = random_prompt(engine, arguments.prompt_tokens), arguments.rounds * ROUND_TOKENS
+    decoding = Decoding(depth=arguments.depth, max_new_tokens=length + WARM_UP_TOKENS, wavefront=1)
     tokens, readers = engine.continue_all([prompt], decoding), memory_readers(engine.device)
     seconds_per_token(tokens, WARM_UP_TOKENS)
     # In turns, since a shared machine's bandwidth changes from one second to the next.
@@ -54,7 +53,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         (seconds_per_token(tokens, ROUND_TOKENS), best_bandwidth(readers)) for _ in range(arguments.rounds)
     ]
     bandwidth = max(bandwidth for _, bandwidth in rounds)
-    must_read = bytes_to_read(engine.model, arguments.depth, len(ids) + decoding.max_new_tokens // 2)
+    must_read = bytes_to_read(engine.model, arguments.depth, arguments.prompt_tokens + length // 2)
     shares = [must_read / seconds / bandwidth for seconds, _ in rounds]
     return {
         "device": device_name(),
@@ -86,6 +85,11 @@ def device_name() -> str:
         if torch.cuda.is_available()
         else f"cpu, {torch.get_num_threads()} threads"
     )
+
+
+def random_prompt(engine: Engine, tokens: int, seed: int = 0) -> Sample:
+    ids = np.random.default_rng(seed).integers(1, engine.backbone.vocab_rows, tokens, np.int32)
+    return Sample(ids, np.zeros(tokens, bool), np.empty(0, np.uint8))
 
 
 def random_model(size: str, precision: Precision, compiled: bool) -> HiveModel:

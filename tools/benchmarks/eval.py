@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    model = random_model(arguments.size, "bf16", arguments.compile)
+    model = random_model(arguments.size, arguments.precision, arguments.compile)
     engine, fixed = Engine(model), Decoding(depth=arguments.depth, max_new_tokens=arguments.answer_tokens)
     prompts = draw_prompts(engine, arguments.questions, per_image=1)
     adaptive = fixed.changed(exit_threshold=halfway_threshold(engine, prompts[0], fixed))

@@ -14,7 +14,7 @@
 #include <driver_types.h>
 #include <vector_types.h>
 
-enum { OUT_OF_MEMORY = 2, NVML_UNSUPPORTED = 3, UNSUPPORTED = 801 };
+enum { OUT_OF_MEMORY = 2, NVML_UNSUPPORTED = 3, UNSUPPORTED = 801, NOT_WHILE_CAPTURING = 900 };
 enum { GPUS = 8, SMS = 132, CUDA_VERSION = 13000, PAGE = 2 << 20 };
 static const size_t MEMORY = (size_t)81079 << 20;
 
@@ -50,7 +50,7 @@ static int visible_gpus(void) {
 enum Call {
   KERNEL, PRODUCT, DRIVER_KERNEL, DEVICE_COPY, HOST_COPY,
   RECORD_EVENT, WAIT_EVENT, SYNC_EVENT, SYNC_STREAM, SYNC_DEVICE,
-  OPEN_COMMUNICATOR, ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, REDUCE, SEND, RECEIVE,
+  OPEN_COMMUNICATOR, ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, REDUCE, SEND, RECEIVE, GRAPH,
 };
 typedef struct {
   int64_t call, nanoseconds, device, stream, handle, size, rank, ranks, peer, group, sms;
@@ -64,7 +64,13 @@ __attribute__((constructor)) static void open_journal(void) {
   null_gpu_journal = address_space(MOST_ENTRIES * sizeof(Entry));
 }
 
+static __thread struct { int64_t stream, id, kernels; } capture; /* Its id is 0 while there is none. */
+
 static int note(Entry entry) {
+  if (capture.id) { /* A graph holds only its own stream's kernels, and the host cannot wait for it. */
+    capture.kernels++;
+    return entry.call <= DEVICE_COPY && entry.stream == capture.stream ? 0 : NOT_WHILE_CAPTURING;
+  }
   struct timespec now; /* Processor time, so that other work on this machine does not count. */
   clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &now);
   entry.nanoseconds = now.tv_sec * 1000000000L + now.tv_nsec;
@@ -221,11 +227,29 @@ int cudaStreamSynchronize(int64_t stream) { return note_synchronisation((Entry){
 int cudaDeviceSynchronize(void) { return note_synchronisation((Entry){SYNC_DEVICE}); }
 int cudaEventElapsedTime(float *milliseconds) { *milliseconds = 20; return 0; }
 int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { *least = 0; *greatest = -5; return 0; }
-ANSWERS_FOR_HANDLE(cudaStreamIsCapturing, 0) ANSWERS_FOR_HANDLE(cudaStreamGetCaptureInfo, 0)
 CREATES(cudaStreamCreate) CREATES(cudaStreamCreateWithFlags) CREATES(cudaStreamCreateWithPriority)
 CREATES(cudaEventCreate) CREATES(cudaEventCreateWithFlags)
 SUCCEEDS(cudaEventDestroy) SUCCEEDS(cudaStreamQuery) SUCCEEDS(cudaStreamDestroy)
 SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+
+/* Graphs. A graph's handle is the number of its kernels. */
+
+int cudaStreamBeginCapture(int64_t stream) {
+  capture.stream = stream, capture.id = (int64_t)new_handle(), capture.kernels = 0;
+  return 0;
+}
+int cudaStreamEndCapture(int64_t stream, int64_t *graph) { *graph = capture.kernels; capture.id = 0; return 0; }
+int cudaStreamIsCapturing(int64_t stream, int *status) { *status = capture.id && stream == capture.stream; return 0; }
+int cuStreamIsCapturing() __attribute__((alias("cudaStreamIsCapturing")));
+int cudaStreamGetCaptureInfo(int64_t stream, int *status, int64_t *id, int64_t *graph) {
+  if (id) *id = capture.id;
+  if (graph) *graph = capture.id;
+  return cudaStreamIsCapturing(stream, status);
+}
+int cudaGraphGetNodes(int64_t graph, void *nodes, size_t *count) { *count = graph; return 0; }
+int cudaGraphInstantiateWithFlags(int64_t *instance, int64_t graph) { *instance = graph; return 0; }
+int cudaGraphLaunch(int64_t instance, int64_t stream) { return note((Entry){GRAPH, .stream = stream, .size = instance}); }
+SUCCEEDS(cudaGraphDestroy) SUCCEEDS(cudaGraphExecDestroy)
 
 /* Kernels: the libraries' through the runtime, and Triton's through the driver, with their thread counts. */
 
@@ -261,7 +285,7 @@ int cuFuncGetAttribute(int *value, int which) {
   return 0;
 }
 ANSWERS(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 2) ANSWERS(cuOccupancyMaxActiveBlocksPerMultiprocessor, 2)
-ANSWERS(cuOccupancyMaxActiveClusters, 1) ANSWERS_FOR_HANDLE(cuStreamIsCapturing, 0)
+ANSWERS(cuOccupancyMaxActiveClusters, 1)
 CREATES(__cudaGetKernel) CREATES(cuModuleLoad) CREATES(cuModuleLoadData) CREATES(cuModuleLoadDataEx) CREATES(cuModuleGetFunction)
 SUCCEEDS(cudaFuncSetAttribute) SUCCEEDS(cudaFuncSetCacheConfig) SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuFuncSetCacheConfig)
 SUCCEEDS(cuModuleUnload)

@@ -9,7 +9,7 @@ Call = IntEnum(
     "Call",
     "KERNEL PRODUCT DRIVER_KERNEL DEVICE_COPY HOST_COPY "
     "RECORD_EVENT WAIT_EVENT SYNC_EVENT SYNC_STREAM SYNC_DEVICE "
-    "OPEN_COMMUNICATOR ALL_REDUCE REDUCE_SCATTER ALL_GATHER BROADCAST REDUCE SEND RECEIVE",
+    "OPEN_COMMUNICATOR ALL_REDUCE REDUCE_SCATTER ALL_GATHER BROADCAST REDUCE SEND RECEIVE GRAPH",
     start=0,
 )
 KERNELS = {Call.KERNEL, Call.PRODUCT, Call.DRIVER_KERNEL, Call.DEVICE_COPY}
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     device: int = 0
     stream: int = 0
     handle: int = 0  # An event, or a communicator.
-    size: int = 0  # Bytes of a copy or of a collective's whole tensor; threads of a driver's kernel.
+    size: int = 0  # A copy's bytes, a collective's whole tensor's, a kernel's threads, or a graph's kernels.
     rank: int = 0  # In the communicator.
     ranks: int = 0
     peer: int = 0
