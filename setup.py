@@ -12,7 +12,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.14",
     packages=find_packages(include=["hive_mega*"]),
-    package_data={"hive_mega": ["checkpoint/cards/*.md", "recipes/*.yaml"]},
+    package_data={"hive_mega": ["checkpoint/cards/*.md", "eval/page.html", "recipes/*.yaml"]},
     install_requires=(root / "requirements.txt").read_text(encoding="utf-8"),
     extras_require={
         # Later ones include a header that torch 2.16 no longer has.

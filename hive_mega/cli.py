@@ -13,7 +13,19 @@ from hive_mega.commands.parsing import Parser, report_overridden
 from hive_mega.console import configure_console, outliving_readers, reported_once
 from hive_mega.errors import UserError, file_errors_explained
 
-NAMES = ("demo", "preprocess", "fetch", "preflight", "plan", "train", "generate", "eval", "analyze", "export")
+NAMES = (
+    "demo",
+    "preprocess",
+    "fetch",
+    "preflight",
+    "plan",
+    "train",
+    "generate",
+    "eval",
+    "compare",
+    "analyze",
+    "export",
+)
 COMMANDS = {name: import_module(f"hive_mega.commands.{name}") for name in NAMES}
 
 

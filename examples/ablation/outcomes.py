@@ -12,7 +12,7 @@ from more_itertools import map_reduce, one
 
 from experiment import Experiment, Run
 from hive_mega.config import STAGES
-from hive_mega.eval.exact_match import is_match
+from hive_mega.eval.metrics import exact_match
 
 ALL = "all"
 
@@ -93,7 +93,7 @@ def _accuracy_by_file(answers: list[dict[str, Any]]) -> dict[str, float]:
     marks = defaultdict(list)
     for answer in answers:
         file = Path(answer["place"].rpartition(":")[0]).absolute()
-        marks[file].append(is_match(answer["given"], answer["expected"]))
+        marks[file].append(exact_match(answer["given"], answer["expected"]))
     if len(marks) == 1:
         return {}
     root = os.path.commonpath(list(marks))

@@ -1,20 +1,24 @@
-"""What `eval` and `analyze` share: where the questions come from, and the table of results."""
+"""What `eval`, `analyze` and `generate` share: where the questions come from, and the table of results."""
 
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hive_mega.config.options import LOG_DIR, ExamOptions
+from hive_mega.config.options import LOG_DIR, ExamOptions, ReadingOptions
+from hive_mega.data.encoding.records import SYSTEM, Message
 from hive_mega.data.preprocess.report import describe_passed_over, list_counts
+from hive_mega.data.reading.input_file import Inputs
 from hive_mega.data.reading.inputs import find_inputs
 from hive_mega.errors import UserError, file_errors_explained
-from hive_mega.eval.exact_match import ExactMatch
+from hive_mega.eval.page import render_page
 from hive_mega.eval.paper import SUITE, expand_suite
 from hive_mega.eval.perplexity import Perplexity
-from hive_mega.eval.questions import read_test_set
-from hive_mega.eval.results import HEADING, Result, table_line
+from hive_mega.eval.questions import Question, Skipped, check_skips, read_prompts, read_test_set
+from hive_mega.eval.quiz import Quiz
+from hive_mega.eval.results import HEADING, LOSS, Result, group_lines, table_line
 from hive_mega.files import write_atomically
 from hive_mega.generate.decoding import Decoding
 from hive_mega.generate.generator import Generator
@@ -22,18 +26,13 @@ from hive_mega.integrations.lmms.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-Exam = ExactMatch | Perplexity | Tasks
+Exam = Quiz | Perplexity | Tasks
 
+DECIDE_THE_SCORE = ("shuffle_images", "max_skipped", "columns", "exclude", "metrics", "by")
 ONLY_WITH = {
-    "input": ("images", "allow_outside_images", "shuffle_images", "max_skipped", "columns", "exclude"),
+    "input": ("images", "allow_outside_images", *DECIDE_THE_SCORE),
     "tasks": ("judge", "include_path", "log_dir"),
 }
-DECIDE_THE_SCORE = ("shuffle_images", "max_skipped", "columns", "exclude")
-
-
-def open_generator(model: str | Path, options: ExamOptions) -> Generator:
-    chosen = options.model_dump(include={"precision", "device", "max_tiles", "batch_size"})
-    return Generator.from_pretrained(model, compiled=options.compile, **chosen)
 
 
 def open_exams(options: ExamOptions) -> list[Exam]:
@@ -49,14 +48,13 @@ def open_exams(options: ExamOptions) -> list[Exam]:
 
 def _own_exams(options: ExamOptions) -> list[Exam]:
     sources, inputs = options.sources, find_inputs(options, for_testing=True)
-    tests = read_test_set(inputs.files, options.limit)
-    for line in describe_passed_over(inputs.passed_over):
-        log.info("passed over %s", line)
-    if tests.unused_fields:
-        log.info("unused fields: %s", list_counts(tests.unused_fields))
+    tests = read_test_set(inputs.files, options.limit, options.by)
+    _report_reading(inputs, tests.unused_fields)
     name = Path(sources[0][0]).stem + (f" and {len(sources) - 1} more" if sources[1:] else "")
     if options.shuffle_images and not tests.questions and tests.passages:
         raise UserError("--shuffle-images needs questions with images, and the input is plain text")
+    if {*options.metrics} - {LOSS} and not tests.questions and tests.passages:
+        raise UserError("--metrics are for questions, and the input is plain text, which gets its perplexity")
     # The rows that gave nothing count against the larger kind.
     of_questions, of_text = (
         ([], tests.unread) if len(tests.passages) > len(tests.questions) else (tests.unread, [])
@@ -64,10 +62,31 @@ def _own_exams(options: ExamOptions) -> list[Exam]:
     exams: list[Exam] = []
     if tests.questions or not tests.passages:
         title, seed = (f"{name} (blind)", options.seed) if options.shuffle_images else (name, None)
-        exams.append(ExactMatch(title, tests.questions, of_questions, options.max_skipped, seed))
+        metrics = [*dict.fromkeys(options.metrics or ["exact_match"])]
+        exams.append(Quiz(title, tests.questions, of_questions, options.max_skipped, seed, metrics))
     if tests.passages:
         exams.append(Perplexity(name, tests.passages, of_text, options.max_skipped))
     return exams
+
+
+def open_prompts(options: ReadingOptions, system: str | None) -> list[Question | Skipped]:
+    """`system` is for the rows that bring none."""
+    inputs = find_inputs(options, for_testing=True)
+    prompts, unused = read_prompts(inputs.files)
+    _report_reading(inputs, unused)
+    skipped = [each for each in prompts if isinstance(each, Skipped)]
+    check_skips(options.max_skipped, len(prompts) - len(skipped), skipped)
+    for prompt in prompts:
+        if system and isinstance(prompt, Question) and SYSTEM not in dict(prompt.messages):
+            prompt.messages.insert(0, Message(SYSTEM, system))
+    return prompts
+
+
+def _report_reading(inputs: Inputs, unused_fields: Counter[str]) -> None:
+    for line in describe_passed_over(inputs.passed_over):
+        log.info("passed over %s", line)
+    if unused_fields:
+        log.info("unused fields: %s", list_counts(unused_fields))
 
 
 def _check_idle_options(options: ExamOptions) -> None:
@@ -91,10 +110,17 @@ def measure(
     for index, result in enumerate(each for exam in exams for each in exam.evaluate(generator, sweep)):
         if index == 0:
             log.info("%s", f"{heading}\n{HEADING}".lstrip())
-        log.info("%s", table_line(result))
+        log.info("%s", "\n".join([table_line(result), *group_lines(result)]))
         yield result
 
 
 def write_json(path: Path, figures: Any) -> None:
     with file_errors_explained(f"cannot write {path}"):
         write_atomically(path, json.dumps(figures, indent=1) + "\n")
+
+
+def write_page(path: Path, model: str, quiz: Quiz, results: Sequence[Result]) -> None:
+    with file_errors_explained(f"cannot write {path}"):
+        write_atomically(
+            path, render_page(model, quiz.shown, [each for each in results if each["metric"] in quiz.metrics])
+        )

@@ -82,23 +82,26 @@ def _check(arguments: argparse.Namespace) -> list[str]:
         raise UserError(f"the greatest of --depths must be at least 2, and at most {limit}")
     if not arguments.prompt and (arguments.tasks or arguments.image):
         raise UserError("--tasks and --image need a --prompt, whose latents are drawn")
+    if len({*(arguments.metrics or ())}) > 1 or "loss" in (arguments.metrics or ()):
+        raise UserError("the figures show one of --metrics, and not the loss; `eval` takes those")
     return labels
 
 
 def _study(
     model: str, options: ExamOptions, exam: "Exam", sweep: list[Decoding], arguments: argparse.Namespace
 ) -> dict[str, Any]:
-    from hive_mega.api.exams import measure, open_generator
-    from hive_mega.eval.exact_match import ExactMatch
+    from hive_mega.api.exams import measure
     from hive_mega.eval.latents import study_latents, study_state_use
+    from hive_mega.eval.quiz import Quiz
+    from hive_mega.generate.generator import Generator
 
-    generator = open_generator(model, options)
+    generator = Generator.with_options(model, options)
     prompt = generator.encode(arguments.prompt, arguments.image) if arguments.prompt else None
     results = list(measure([exam], generator, sweep, heading=model))
     if prompt is None:
-        assert isinstance(exam, ExactMatch), "--tasks needs a --prompt"
+        assert isinstance(exam, Quiz), "--tasks needs a --prompt"
         prompt = generator.encode(exam.asked[0].messages, exam.asked[0].images)
-    loop = study_state_use(generator, exam.asked, sweep[-2]) if isinstance(exam, ExactMatch) else None
+    loop = study_state_use(generator, exam.asked, sweep[-2]) if isinstance(exam, Quiz) else None
     if loop and loop["warning"]:
         log.warning("%s: %s", model, loop["warning"])
     return {

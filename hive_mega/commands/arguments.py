@@ -66,6 +66,7 @@ def add_question_options(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("with --input")
     add_reading_options(group, choose)
+    add_options(group, ExamOptions, "metrics", "by", nargs="+", action="extend", type=str)
     add_options(group, ExamOptions, "shuffle_images")
     add_options(parser.add_argument_group("with --tasks"), ExamOptions, "judge", "include_path", "log_dir")
 

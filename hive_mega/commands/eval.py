@@ -20,10 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--depths", nargs="+", action="extend", type=int, metavar="N", help="to sweep (default: as trained)")
     add_early_exit(parser)
     add("--json", type=local_path, metavar="FILE", help="write the figures and the answers here")
+    add("--page", type=local_path, metavar="FILE.html", help="show the answers beside their images here")
     add_question_options(parser)
     add_model_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     sweep = {"depths": arguments.depths, "early_exit": arguments.early_exit}
-    run_evaluation(arguments.model, json=arguments.json, **sweep, **options_for(ExamOptions, arguments))
+    files = {"json": arguments.json, "page": arguments.page}
+    run_evaluation(arguments.model, **files, **sweep, **options_for(ExamOptions, arguments))

@@ -1,7 +1,7 @@
 """The options of preprocessing and inference. Each field is a keyword in Python and a flag of a command."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, ValidationError
 
@@ -19,6 +19,7 @@ Many = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(valu
 LocalPath = Annotated[Path, BeforeValidator(lambda name: local_path(name) if isinstance(name, str) else name)]
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Metric = Literal["exact_match", "choice", "relaxed", "anls", "loss"]
 Tiles = Annotated[PositiveInt, Field(le=MAX_TILES)]
 
 
@@ -80,6 +81,8 @@ class ModelOptions(Options):
 class ExamOptions(ReadingOptions, ModelOptions):
     tasks: Many[Text] | None = None
     limit: PositiveInt | None = option(None, "only the first N questions of each", "N")
+    metrics: Many[Metric] = option([], "exact_match (the default), choice, relaxed, anls, loss", "NAME")
+    by: Many[Text] = option([], "score each value of these fields apart too", "FIELD")
     shuffle_images: bool = option(False, "the blind control: give each question another image")
     judge: bool = option(False, "add MathVista to the suite; it sends answers to OpenAI's API")
     include_path: LocalPath | None = option(None, "a folder of your own tasks", "DIR")

@@ -1,19 +1,28 @@
 """The questions and the plain texts in any file that preprocessing reads."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hive_mega.config.options import ReadingOptions
 from hive_mega.data.encoding.faults import BadRecord, SkipLimit
-from hive_mega.data.encoding.records import ASSISTANT, Document, Message, Record, count_placeholders
-from hive_mega.data.reading.input_file import InputFile
+from hive_mega.data.encoding.records import (
+    ASSISTANT,
+    PLACEHOLDER,
+    USER,
+    Document,
+    Message,
+    Record,
+    count_placeholders,
+)
+from hive_mega.data.reading.input_file import InputFile, parsed
 from hive_mega.data.reading.inputs import find_inputs
 from hive_mega.errors import UserError
+from hive_mega.eval.rows import NO_VALUE, identifiers_of, unanswered_record, values_of, with_one_answer
 
 FEWEST_SKIPS_TO_STOP = 5
 
@@ -22,7 +31,16 @@ class Question(NamedTuple):
     place: str  # File and row.
     messages: list[Message]
     images: list[Path | bytes]
-    expected: str
+    accepted: tuple[str, ...] = ()
+    fields: Mapping[str, Any] = {}  # Those of its row that go with its answer.
+
+    @property
+    def text(self) -> str:
+        return self.messages[-1].text.replace(f"{PLACEHOLDER}\n", "") if self.messages else ""
+
+    @property
+    def expected(self) -> str:
+        return self.accepted[0]
 
 
 class Skipped(NamedTuple):
@@ -40,21 +58,57 @@ class TestSet:
     unused_fields: Counter[str] = field(default_factory=Counter)
 
 
-def read_test_set(files: Sequence[InputFile], limit: int | None = None) -> TestSet:
-    tests = TestSet()
-    for place, record in (each for file in files for each in file.records()):
-        if isinstance(record, BadRecord):
-            tests.unread.append(Skipped(place, str(record)))
+def read_test_set(files: Sequence[InputFile], limit: int | None = None, by: Sequence[str] = ()) -> TestSet:
+    """Each question keeps its row's values of the fields `by`."""
+    tests, grouping = TestSet(), {name.strip().lower() for name in by}
+    for file, place, row in _rows(files):
+        try:
+            row, accepted = with_one_answer(whole := parsed(row), file.columns)
+            record = file.record(row)
+        except BadRecord as fault:
+            tests.unread.append(Skipped(place, str(fault)))
             continue
-        tests.unused_fields.update(record.unused)
+        tests.unused_fields.update(name for name in record.unused if name not in grouping)
         if isinstance(record, Document):
             tests.passages.append((place, record))
         else:
-            tests.questions += _questions_in(place, record)
+            tests.questions += _questions_in(place, record, accepted, values_of(whole, by))
         if limit and len(tests.questions) + len(tests.passages) >= limit:
             del tests.questions[limit - len(tests.passages) :]
             break
+    for name in by:
+        if all(question.fields[name] == [NO_VALUE] for question in tests.questions):
+            raise UserError(f"--by names {name}, which no question's row has")
     return tests
+
+
+def read_prompts(files: Sequence[InputFile]) -> tuple[list[Question | Skipped], Counter[str]]:
+    """Each row's last question, or each line of a text file; and the fields that went unused."""
+    prompts, unused, lines = list[Question | Skipped](), Counter[str](), Counter[Path]()
+    for file, place, row in _rows(files):
+        try:
+            record = unanswered_record(file, row := parsed(row))
+        except BadRecord as fault:
+            prompts.append(Skipped(place, str(fault)))
+            continue
+        unused.update(name for name in record.unused if name != "answer")
+        if isinstance(record, Record):
+            messages = record.messages[: -1 if record.messages[-1].role == ASSISTANT else None]
+            prompts.append(Question(place, messages, record.images, fields=identifiers_of(row)))
+        elif not record.is_file:
+            prompts.append(Question(place, [Message(USER, record.text)], [], fields=identifiers_of(row)))
+        else:
+            for line in record.text.removesuffix("\n").split("\n"):
+                lines[file.path] += 1
+                if line.strip():
+                    prompts.append(
+                        Question(f"{file.path}:{lines[file.path]}", [Message(USER, line.strip())], [])
+                    )
+    return prompts, unused
+
+
+def _rows(files: Sequence[InputFile]) -> Iterator[tuple[InputFile, str, Any]]:
+    return ((file, f"{file.path}:{number}", row) for file in files for number, row in file.rows())
 
 
 def read_questions(
@@ -74,12 +128,15 @@ def check_skips(max_skipped: float | None, usable: int, skipped: Sequence[Skippe
         raise limit.refusal(f"{len(skipped)} of {total} questions cannot be asked{example}")
 
 
-def _questions_in(place: str, record: Record) -> Iterator[Question]:
+def _questions_in(
+    place: str, record: Record, accepted: list[str], fields: dict[str, Any]
+) -> Iterator[Question]:
     """Each reply that would be learned is one, asked after the true replies before it."""
     for turn, (role, text) in enumerate(record.messages):
         if role == ASSISTANT and turn not in record.muted:
-            before = record.messages[:turn]
-            yield Question(place, before, record.images[: count_placeholders(before)], text)
+            before, is_last = record.messages[:turn], turn == len(record.messages) - 1
+            answers = accepted if is_last and text in accepted else [text]
+            yield Question(place, before, record.images[: count_placeholders(before)], (*answers,), fields)
 
 
 def shuffle_images(questions: Sequence[Question], seed: int) -> list[Question]:

@@ -1,7 +1,7 @@
 """One task's figures at one depth, whoever measured them, and their line in the table."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -10,9 +10,10 @@ from hive_mega.generate.decoding import Decoding
 
 Result = dict[str, Any]
 
-_LINE = "{:<26} {:<18} {:>6} {:>7} {:>7} {:>11} {:>7} {:>10} {:>8}"
+LOSS, PERPLEXITY = "loss", "perplexity"
+_LINE = "{:<26} {:<18} {:>6} {:>7} {:>18} {:>7} {:>11} {:>7} {:>10} {:>8}"
 HEADING = _LINE.format(
-    "task", "metric", "depth", "score", "paper", "exit depth", "paper", "questions", "skipped"
+    "task", "metric", "depth", "score", "95% interval", "paper", "exit depth", "paper", "questions", "skipped"
 )
 
 
@@ -30,6 +31,7 @@ def make_result(
         "depth": decoding.depth,
         "exit_threshold": decoding.exit_threshold,
         "accuracy": score,
+        "interval": None,
         "questions": len(depths),
         "skipped": [],
         "mean_exit_depth": fmean(first),
@@ -40,22 +42,47 @@ def make_result(
     }
 
 
+def is_loss(metric: str) -> bool:
+    return metric in (LOSS, PERPLEXITY)
+
+
 def title(task: str) -> str:
     return BENCHMARKS[task].title if task in BENCHMARKS else task
 
 
-def table_line(result: Result) -> str:
-    def score(value: float | None) -> str:
-        return "" if value is None else f"{value:.2%}" if 0 <= value <= 1 else f"{value:.4g}"
+def depth_label(result: Result) -> str:
+    return f"{'<=' if result['exit_threshold'] else ''}{result['depth']}"
 
+
+def score_texts(metric: str, figures: Result) -> tuple[str, str]:
+    """A score, and its interval."""
+    text = "{:.5g}".format if is_loss(metric) else _percent
+    return text(figures[metric if is_loss(metric) else "accuracy"]), " to ".join(
+        map(text, figures["interval"] or ())
+    )
+
+
+def table_line(result: Result) -> str:
     return _LINE.format(
         title(result["task"]),
         result["metric"],
-        f"{'<=' if result['exit_threshold'] else ''}{result['depth']}",
-        f"{result['perplexity']:.5g}" if "perplexity" in result else score(result["accuracy"]),
-        score(result["paper_accuracy"]),
+        depth_label(result),
+        *score_texts(result["metric"], result),
+        _percent(result["paper_accuracy"]),
         f"{result['mean_exit_depth']:.1f}",
         result["paper_exit_depth"] or "",
         result["questions"],
         len(result["skipped"]),
     )
+
+
+def group_lines(result: Result) -> Iterator[str]:
+    for name, groups in result.get("by", {}).items():
+        for value, figures in groups.items():
+            label = f"  {name}={value if value.isprintable() else repr(value)}"
+            scores = score_texts(result["metric"], figures)
+            yield _LINE.format(label, "", "", *scores, "", "", "", figures["questions"], "").rstrip()
+
+
+def _percent(value: float | None) -> str:
+    return "" if value is None else f"{value:.2%}" if 0 <= value <= 1 else f"{value:.4g}"

@@ -49,6 +49,11 @@ class Likelihood(NamedTuple):
     log_probability: float
     is_greedy: bool  # Whether greedy decoding gives exactly these tokens.
     depth: int
+    tokens: int
+
+    @property
+    def mean_loss(self) -> float:
+        return -self.log_probability / max(self.tokens, 1)
 
 
 class Engine:
@@ -138,7 +143,7 @@ class Engine:
                 places = np.flatnonzero(samples[index].supervised)
                 targets = torch.as_tensor(samples[index].input_ids[places], device=self.device).long()
                 losses, right = score_in_chunks(self.model.scorer, rows[places - 1], targets)
-                found[index] = Likelihood(-losses.sum().item(), bool(right.all()), depth)
+                found[index] = Likelihood(-losses.sum().item(), bool(right.all()), depth, len(places))
         return [found[index] for index in range(len(samples))]
 
     def trajectory(self, prompt: Sample, decoding: Decoding, last: int | None = None) -> Tensor:

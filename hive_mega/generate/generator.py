@@ -19,7 +19,7 @@ from hive_mega.errors import UserError
 from hive_mega.generate.batching import WINDOW
 from hive_mega.generate.decoding import Decoding
 from hive_mega.generate.engine import Continuation, Engine
-from hive_mega.generate.loading import load_model
+from hive_mega.generate.loading import load_model, usual_precision
 from hive_mega.generate.text import GrowingText
 
 
@@ -29,10 +29,10 @@ class Answer(Continuation):
 
 
 class Generator:
-    """Methods that take `**settings` take the fields of `Decoding`."""
+    """Methods that take `**settings` take the fields of `Decoding`. `identity` tells models apart."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, max_tiles: int) -> None:
-        self.engine, self.tokenizer = engine, tokenizer
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, max_tiles: int, identity: str = "") -> None:
+        self.engine, self.tokenizer, self.identity = engine, tokenizer, identity
         self.encoding = prompt_encoding(engine.model.config, max_tiles)
 
     @classmethod
@@ -47,9 +47,13 @@ class Generator:
         batch_size: int | None = None,
     ) -> Self:
         """Open a run, a checkpoint, an export or a Huginn model: in bf16 on a GPU if there is one."""
-        options = ModelOptions.checked(precision=precision, max_tiles=max_tiles, batch_size=batch_size)
+        given = {"precision": precision, "max_tiles": max_tiles, "batch_size": batch_size}
+        return cls.with_options(source, ModelOptions.checked(device=device, compile=compiled, **given))
+
+    @classmethod
+    def with_options(cls, source: str | Path, options: ModelOptions) -> Self:
         pretrained = open_for_inference(source)
-        if max_tiles and not pretrained.config.vision:
+        if options.max_tiles and not pretrained.config.vision:
             raise UserError(f"{source} has no vision encoder, so max_tiles would have no effect")
         tokenizer = Tokenizer.load(pretrained.folder)
         if tokenizer.vocab_size > (rows := pretrained.config.backbone.vocab_rows):
@@ -60,8 +64,11 @@ class Generator:
             raise UserError(
                 f"{source}: its image token is {own}, and its tokenizer's {tokenizer.special.image}"
             )
-        model = load_model(pretrained.config, pretrained.weights, precision, device, compiled)
-        return cls(Engine(model, options.batch_size), tokenizer, options.max_tiles or pretrained.max_tiles)
+        config, max_tiles = pretrained.config, options.max_tiles or pretrained.max_tiles
+        model = load_model(config, pretrained.weights, options.precision, options.device, options.compile)
+        precision = options.precision or usual_precision(model.scorer.weight.device)
+        identity = f"{pretrained.fingerprint} {precision} {max_tiles}"
+        return cls(Engine(model, options.batch_size), tokenizer, max_tiles, identity)
 
     def encode(self, conversation: Conversation, images: Images = (), reply: str | None = None) -> Sample:
         """The prompt, as preprocessing would encode it. A whole `reply` may follow, as supervised tokens."""

@@ -45,6 +45,10 @@ def choose_device(name: torch.device | str | None = None) -> torch.device:
     return torch.device(name)
 
 
+def usual_precision(device: torch.device) -> Precision:
+    return "bf16" if device.type == "cuda" else "fp32"
+
+
 def load_model(
     config: ModelConfig,
     weights: Weights,
@@ -53,7 +57,7 @@ def load_model(
     compiled: bool = False,
 ) -> HiveModel:
     device = choose_device(device)
-    precision = precision or ("bf16" if device.type == "cuda" else "fp32")
+    precision = precision or usual_precision(device)
     products = choose_products(precision, device, compiled)
     model = HiveModel.from_weights(config, weights, storage_dtype(precision), device)
     model.eval().requires_grad_(False)

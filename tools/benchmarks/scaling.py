@@ -21,8 +21,8 @@ from hive_mega.data.encoding.tokenizer import Tokenizer
 from hive_mega.data.preprocess.passes import preprocess
 from hive_mega.demo.conversations import write_scenes
 from hive_mega.demo.scenes import question
-from hive_mega.eval.exact_match import ExactMatch
 from hive_mega.eval.questions import read_questions
+from hive_mega.eval.quiz import Quiz
 from hive_mega.generate.engine import Engine
 from hive_mega.job.planner import planner_for
 from hive_mega.model.fresh import fresh_weights
@@ -111,5 +111,5 @@ def _stream(generator: Generator, depth: int, tokens: int) -> str:
 
 
 def _evaluation(generator: Generator, scenes: Path, copies: int) -> Work:
-    exam = ExactMatch("scenes", read_questions([scenes])[0] * copies, blind_seed=0)
+    exam = Quiz("scenes", read_questions([scenes])[0] * copies, blind_seed=0)
     return lambda: list(exam.evaluate(generator, [Decoding(depth=4)]))

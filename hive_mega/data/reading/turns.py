@@ -67,9 +67,9 @@ class Conversation:
             raise BadRecord(Reason.NO_QUESTION)
         questions, answers = ([_turns_in(each) or each for each in side] for side in (questions, answers))
         sides = [*questions, *answers]
-        if len(sides) == 2 and all(map(_is_texts, sides)) and len(sides[0]) == len(sides[1]):
+        if len(sides) == 2 and all(map(is_texts, sides)) and len(sides[0]) == len(sides[1]):
             return self.add_turns([*map(list, zip(*sides, strict=True))])
-        if all(not isinstance(each, list | dict) or _is_texts(each) for each in questions):
+        if all(not isinstance(each, list | dict) or is_texts(each) for each in questions):
             texts = ("\n".join(map(as_text, _as_parts(each))) for each in questions)
             self._say(USER, "\n".join(dict.fromkeys(filter(None, texts))))
         else:  # Whole turns. As in TRL, only the answer that follows them is learned.
@@ -85,10 +85,10 @@ class Conversation:
     def add_answer(self, answers: list[Any]) -> None:
         if len(answers) != 1:
             self._say(ASSISTANT, "\n".join(map(as_text, answers)))
-        elif _is_texts(answers[0]) and len({*answers[0]}) > 1:
+        elif is_texts(answers[0]) and len({*answers[0]}) > 1:
             raise BadRecord(Reason.MALFORMED, f"it has {len(answers[0])} answers to one question")
         else:
-            self._add(ASSISTANT, answers[0][0] if _is_texts(answers[0]) else answers[0])
+            self._add(ASSISTANT, answers[0][0] if is_texts(answers[0]) else answers[0])
 
     def _add(self, role: str, content: Any) -> None:
         """Whole turns, or else one turn's content."""
@@ -165,12 +165,12 @@ def take_questions(fields: Fields) -> list[Any]:
 
 
 def as_images(value: Any) -> list[Any]:
-    images = always_iterable(_parsed(value), (str, bytes, dict))
+    images = always_iterable(parsed_cell(value), (str, bytes, dict))
     return [image for image in images if image and (not isinstance(image, dict) or any(image.values()))]
 
 
 def _as_list(turns: Any) -> list[Any]:
-    turns = _parsed(turns)
+    turns = parsed_cell(turns)
     if isinstance(turns, dict):
         if not all(isinstance(column, list) for column in turns.values()):
             return [turns]
@@ -185,7 +185,7 @@ def _as_parts(content: Any) -> list[Any]:
     return content if isinstance(content, list) else [content] * (content is not None)
 
 
-def _parsed(cell: Any) -> Any:
+def parsed_cell(cell: Any) -> Any:
     """A table without lists holds them as JSON, or as Python prints them."""
     for parse in (json.loads, ast.literal_eval) if isinstance(cell, str) and cell.startswith("[") else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -195,11 +195,11 @@ def _parsed(cell: Any) -> Any:
 
 def _turns_in(value: Any) -> Any:
     """The value, if it is one turn or a list of them."""
-    value = _parsed(value) if isinstance(value, str) and value.startswith("[{") else value
+    value = parsed_cell(value) if isinstance(value, str) and value.startswith("[{") else value
     first = value[0] if isinstance(value, list) and value else value
     has_role = isinstance(first, dict) and not first.keys().isdisjoint(("role", "from"))
     return value if has_role and not first.keys().isdisjoint(("content", "value", "text")) else None
 
 
-def _is_texts(value: Any) -> bool:
+def is_texts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and not any(isinstance(one, list | dict) for one in value)

@@ -1,0 +1,73 @@
+"""What a row that is asked may have beyond one that is learned: several answers, or none."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from more_itertools import always_iterable
+
+from hive_mega.data.encoding.faults import BadRecord
+from hive_mega.data.encoding.records import Document, Record, as_text
+from hive_mega.data.reading.fields import Columns, Fields
+from hive_mega.data.reading.input_file import InputFile
+from hive_mega.data.reading.leftovers import IDENTIFIER
+from hive_mega.data.reading.turns import ANSWERS, QUESTIONS, is_texts, parsed_cell
+
+SEVERAL = "answers"
+NO_VALUE = "(none)"
+
+
+def with_one_answer(row: Any, columns: Columns) -> tuple[Any, list[str]]:
+    """The row with only the first of its accepted answers, and all of them if it lists several."""
+    if not isinstance(row, dict):
+        return row, []
+    fields, named = Fields(row, columns.of("ignore")), columns.of("answer")
+    if len(named) > 1 or is_texts(fields.peek(*columns.of("question") or QUESTIONS)):
+        return row, []  # Fields that are joined, or so many exchanges side by side.
+    single = next((name for name in ANSWERS if fields.peek(name) is not None), "answer")
+    names = named or [single, SEVERAL]
+    if not (listed := {name: texts for name in names if (texts := _listed(name, fields.peek(name)))}):
+        return row, []
+    plain = [] if names[0] in listed else [*always_iterable(fields.peek(names[0]))]
+    accepted = [*dict.fromkeys(filter(None, map(as_text, chain(plain, *listed.values()))))]
+    others = {key: row[key] for key, name in zip(row, fields.names, strict=True) if name not in names}
+    return others | {names[0]: next(iter(accepted), None)}, accepted
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    """As DocVQA, VQA and SQuAD list them. Under any other name, a text in brackets is one answer."""
+    if name == SEVERAL:
+        value = parsed_cell(value)
+        value = value.get("text") if isinstance(value, dict) else value
+        value = [each.get("answer") if isinstance(each, dict) else each for each in always_iterable(value)]
+    return value if is_texts(value) else []
+
+
+def values_of(row: Any, names: Sequence[str]) -> dict[str, list[str]]:
+    """A list's row counts under each of its values."""
+    fields = Fields(row if isinstance(row, dict) else {})
+    values = {name: fields.peek(name.strip().lower()) for name in names}
+    return {
+        name: [*dict.fromkeys(str(each).strip() for each in always_iterable(value, (str, bytes, dict)))]
+        or [NO_VALUE]
+        for name, value in values.items()
+    }
+
+
+def identifiers_of(row: Any) -> dict[str, str | int]:
+    pairs = row.items() if isinstance(row, dict) else ()
+    return {
+        name: each for name, each in pairs if IDENTIFIER.fullmatch(name.lower()) and type(each) in (str, int)
+    }
+
+
+def unanswered_record(file: InputFile, row: Any) -> Record | Document:
+    """Where the row has no answer, a letter stands in for one, which gives its options theirs."""
+    try:
+        return file.record(with_one_answer(row, file.columns)[0])
+    except BadRecord:
+        if not isinstance(row, dict | list):
+            raise
+    row = {"messages": row} if isinstance(row, list) else row
+    name = next(iter(file.columns.of("answer")), "answer")
+    return file.record({key: row[key] for key in row if str(key).strip().lower() != name} | {name: "A"})
