@@ -20,6 +20,7 @@ NAMES = (
     "preflight",
     "plan",
     "train",
+    "status",
     "generate",
     "eval",
     "compare",

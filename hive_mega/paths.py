@@ -6,6 +6,12 @@ from pathlib import Path
 
 from hive_mega.errors import UserError
 
+# In a run's folder.
+METRICS = "metrics.jsonl"
+PROGRESS = "progress.json"
+FINISHED = "finished"  # It holds the last step, and job scripts look for it.
+DIVERGED = "diverged"  # The same, holding the reason.
+
 
 def expanded(name: str | Path) -> str:
     """A path, hub name or URL with its `~` expanded. Anything else that a shell left undone is refused."""

@@ -22,7 +22,7 @@ state=$HIVE_LOCAL_SLURM
 chmod 755 "$state"
 ip link set lo up
 ip addr add 127.0.0.2/8 dev lo # With only 127.0.0.1, Slurm resolves no name.
-printf "%s\n" "127.0.0.1 localhost n1 n2 $(hostname)" "::ffff:127.0.0.1 mapped-localhost" >"$state/hosts"
+printf "%s\n" "127.0.0.1 localhost n1 n2 n1-ib n2-ib $(hostname)" "::ffff:127.0.0.1 mapped-localhost" >"$state/hosts"
 mount --bind "$state/hosts" /etc/hosts
 
 export SLURM_CONF=$state/slurm.conf GLOO_SOCKET_IFNAME=lo
@@ -42,9 +42,13 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MpiDefault=none
 MailProg=/bin/true
-NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[6820-6821] CPUs=1
+NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[6820-6821] CPUs=1 Gres=gpu:1
+GresTypes=gpu
 PartitionName=local Nodes=n[1-2] Default=YES
+PartitionName=small Nodes=n[1-2] MaxNodes=1
 END
+# Slurm hands out a device file for each GPU, and does not ask what it is.
+printf "%s\n" "NodeName=n1 Name=gpu File=/dev/null" "NodeName=n2 Name=gpu File=/dev/zero" >"$state/gres.conf"
 
 mungekey --create --keyfile="$state/munge.key"
 munged --force --key-file="$state/munge.key" --socket="$state/munge.socket" \

@@ -1,8 +1,9 @@
 #!/bin/bash
-# Starts this node's ranks, without ssh. srun runs it once per node: node.sh RANKS PROGRAM ARGUMENT...
+# Starts this node's ranks, without ssh. srun runs it once per node: node.sh BIN HOSTS RANKS PROGRAM ARGUMENT...
 set -euo pipefail
-ranks=$1
-shift
+export PATH=$1:$PATH
+hosts=$2 ranks=$3
+shift 3
 
 # Either would kill the launcher, and Slurm would then end the ranks before they have saved.
 trap "" USR1 TERM
@@ -16,10 +17,9 @@ if [[ ! -O $cache || -L $cache ]]; then
 fi
 export TORCHINDUCTOR_CACHE_DIR=$cache/inductor TRITON_CACHE_DIR=$cache/triton TRITON_HOME=$cache
 export TORCH_EXTENSIONS_DIR=$cache/extensions CUDA_CACHE_PATH=$cache/cuda
-export HF_HUB_OFFLINE=1
 
 hostfile=$cache/hosts-$SLURM_JOB_ID-$SLURM_NODEID
-scontrol show hostnames "$SLURM_JOB_NODELIST" | sed "s/\$/ slots=$ranks/" >"$hostfile"
+echo "${hosts//$'\n'/ slots=$ranks$'\n'} slots=$ranks" >"$hostfile"
 read -r first_node _ <"$hostfile"
 exec deepspeed --quiet --no_ssh --hostfile "$hostfile" --node_rank "$SLURM_NODEID" \
   --master_addr "$first_node" --master_port $((20000 + SLURM_JOB_ID % 10000)) "$@"

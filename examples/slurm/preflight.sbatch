@@ -6,4 +6,4 @@ set -euo pipefail
 source "$REPO/examples/slurm/common.sh"
 
 set_arguments "$1"
-on_all_ranks --no_local_rank "$VENV/bin/hive-mega" preflight --stage "$1" "${ARGUMENTS[@]}"
+on_all_ranks --no_local_rank "$BIN/hive-mega" preflight --stage "$1" "${ARGUMENTS[@]}"

@@ -10,9 +10,10 @@ stage=$1
 
 options=(--merge "$PREPROCESS_TASKS")
 if [[ -v SLURM_ARRAY_TASK_ID ]]; then options=(--task "$SLURM_ARRAY_TASK_ID/$PREPROCESS_TASKS"); fi
-if ((stage > 1)); then options+=(--tokenizer "$(data_of 1)"); fi # All stages must spell alike.
+# All stages must spell alike. Where the first one's data is in a store, the recipe's tokenizer sees to that.
+if ((stage > 1)) && [[ -d $(data_of 1) ]]; then options+=(--tokenizer "$(data_of 1)"); fi
 more_input="MORE_INPUT_${stage}[@]"
 options+=("${!more_input}")
 
-HF_HUB_OFFLINE=1 hive-mega preprocess --recipe "$RECIPE" --stage "$stage" "${SETTINGS[@]}" \
+in_one_task preprocess --recipe "$RECIPE" --stage "$stage" "${SETTINGS[@]}" \
   --input "${INPUT[stage]}" --images "${IMAGES[stage]}" --output "$(data_of "$stage")" "${options[@]}"

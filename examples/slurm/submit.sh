@@ -1,44 +1,93 @@
 #!/bin/bash
-# Queues a whole rerun: preprocessing, the preflight and the three stages, each after what it needs.
-# Usage: submit.sh [SETTINGS_FILE]. Run it again to queue what is not done yet.
+# Queues a whole rerun, each job after what it needs. Run it again to queue what is not done yet.
+# Usage: submit.sh [--dry-run | --status] [SETTINGS_FILE]
 set -euo pipefail
 jobs=$(dirname "$(realpath "$0")")
+action=submit files=()
+for word; do
+  case $word in
+  --dry-run | --status) action=${word#--} ;;
+  *) files+=("$word") ;;
+  esac
+done
+if ((${#files[@]} > 1)) || [[ ${files[0]:-} == -* ]]; then
+  echo "usage: submit.sh [--dry-run | --status] [SETTINGS_FILE]" >&2
+  exit 2
+fi
 REPO=$(realpath "$jobs/../..")
-HIVE_SETTINGS=$(realpath -e "${1:-$jobs/settings.sh}")
+HIVE_SETTINGS=$(realpath -e "${files[0]:-$jobs/settings.sh}")
 export REPO HIVE_SETTINGS
 # shellcheck source=examples/slurm/common.sh
 source "$jobs/common.sh"
 
-# submit NAME "JOBS TO WAIT FOR" SBATCH_ARGUMENT... prints the new job's number.
-submit() {
-  local name=$1 needed id options=()
-  read -ra needed <<<"$2"
-  shift 2
-  if ((${#needed[@]})); then options=("--dependency=afterok$(printf ':%s' "${needed[@]}")"); fi
-  id=$(sbatch --parsable --job-name="hive-$name" --account="$ACCOUNT" --partition="$PARTITION" \
-    --chdir="$WORK" --output="logs/$name-%j.log" --export=ALL --kill-on-invalid-dep=yes \
-    "${options[@]}" "$@") || exit
-  echo "queued $name as job ${id%%;*}" >&2
-  echo "${id%%;*}"
+# The user's jobs that work in WORK, as: number, name, state, and the nodes or why they wait.
+queued() {
+  squeue --me --noheader --format='%Z|%i|%j|%T|%R' | while IFS='|' read -r folder id name state place; do
+    if [[ $folder -ef $WORK && $name == hive-* ]]; then echo "$id $name $state $place"; fi
+  done
 }
 
-hive-mega fetch --recipe "$RECIPE" --stage 1 "${SETTINGS[@]}"
-mkdir -p "$WORK/logs" "$WORK/data"
+# submit NAME "JOBS TO WAIT FOR" SBATCH_ARGUMENT... prints the new job's number.
+submit() {
+  local name=$1 needed id command
+  read -ra needed <<<"$2"
+  shift 2
+  command=(sbatch --parsable --job-name="hive-$name" ${ACCOUNT:+"--account=$ACCOUNT"} --chdir="$WORK"
+    --output="logs/$name-%j.log" --export=ALL --kill-on-invalid-dep=yes)
+  if ((${#needed[@]})); then command+=("--dependency=afterok$(printf ':%s' "${needed[@]}")"); fi
+  if [[ $action == dry-run ]]; then
+    printf '%q ' "${command[@]}" "$@" >&3
+    echo >&3
+    echo "$name"
+  else
+    id=$("${command[@]}" "$@") || exit
+    echo "queued $name as job ${id%%;*}" >&2
+    echo "${id%%;*}"
+  fi
+}
 
-train_options=(--nodes="$NODES" --ntasks-per-node=1 "${TRAIN_OPTIONS[@]}")
-first_data="" previous=""
+if [[ $action == status ]]; then
+  [[ -d $WORK/runs ]] || fail "nothing has been queued in $WORK"
+  (cd "$WORK/runs" && hive-mega status stage1 stage2 stage3)
+  queued
+  exit
+elif [[ $action == submit ]]; then
+  waiting=$(queued)
+  [[ -z $waiting ]] || fail "these jobs of this rerun are still queued; wait, or scancel them:"$'\n'"$waiting"
+  hive-mega fetch --recipe "$RECIPE" --stage 1 "${SETTINGS[@]}"
+  mkdir -p "$WORK"/{logs,data,runs/stage{1,2,3}} "$HF_HOME"
+fi
+exec 3>&1
+
+on_gpus=(${PARTITION:+"--partition=$PARTITION"} ${QOS:+"--qos=$QOS"} ${GRES:+"--gres=$GRES"} --ntasks-per-node=1)
+for word in "${TRAIN_OPTIONS[@]}"; do
+  if [[ -z $GRES || $word != --gpus-per-node=* ]]; then on_gpus+=("$word"); fi
+done
+time_limit=(${TRAIN_TIME:+"--time=$TRAIN_TIME"})
+partition=${PREPROCESS_PARTITION:-$PARTITION} qos=${PREPROCESS_QOS:-$QOS}
+on_cpus=(${partition:+"--partition=$partition"} ${qos:+"--qos=$qos"} ${PREPROCESS_TIME:+"--time=$PREPROCESS_TIME"}
+  "${PREPROCESS_OPTIONS[@]}")
+
+first_data="" previous="" last=""
 for stage in 1 2 3; do
   if [[ -e $(run_of $stage)/finished ]]; then continue; fi
   data=""
-  if [[ ! -e $(data_of $stage)/hive-dataset.json ]]; then
-    parts=$(submit encode$stage "$first_data" --array="0-$((PREPROCESS_TASKS - 1))" \
-      "${PREPROCESS_OPTIONS[@]}" "$jobs/preprocess.sbatch" $stage)
-    data=$(submit merge$stage "$parts" "${PREPROCESS_OPTIONS[@]}" "$jobs/preprocess.sbatch" $stage)
+  if [[ -z ${DATA[stage]:-} && ! -e $(data_of $stage)/hive-dataset.json ]]; then
+    parts=$(submit encode$stage "$first_data" --array="0-$((PREPROCESS_TASKS - 1))" "${on_cpus[@]}" \
+      "$jobs/preprocess.sbatch" $stage)
+    data=$(submit merge$stage "$parts" "${on_cpus[@]}" "$jobs/preprocess.sbatch" $stage)
     if ((stage == 1)); then first_data=$data; fi
   fi
   if [[ -z $previous ]]; then
-    previous=$(submit preflight "$data" "${train_options[@]}" "$jobs/preflight.sbatch" $stage)
+    previous=$(submit preflight "$data" --nodes="$NODES" "${on_gpus[@]}" "$jobs/preflight.sbatch" $stage)
   fi
-  previous=$(submit stage$stage "$previous $data" "${train_options[@]}" "$jobs/train.sbatch" $stage)
+  previous=$(submit stage$stage "$previous $data" --nodes="$NODES" "${time_limit[@]}" "${on_gpus[@]}" \
+    "$jobs/train.sbatch" $stage)
 done
-if [[ -z $previous ]]; then echo "all three stages have finished"; fi
+if ((${#EXPORT[@]})) && [[ ! -e $WORK/export ]]; then
+  last=$(submit export "$previous" "${on_cpus[@]}" "$jobs/export.sbatch")
+fi
+if ((${#EVAL[@]})) && [[ ! -e $WORK/scores.json ]]; then
+  last=$(submit eval "$previous" "${time_limit[@]}" "${on_gpus[@]}" --nodes=1 "$jobs/eval.sbatch")
+fi
+if [[ -z $previous$last ]]; then echo "all three stages have finished"; fi

@@ -28,13 +28,11 @@ from hive_mega.errors import UserError, file_errors_explained
 from hive_mega.files import sync
 from hive_mega.model.lora import merged
 from hive_mega.model.weights import KINDS, WHOLE, LazyTensor, Weights
+from hive_mega.paths import FINISHED
 
 FORMAT_VERSION = 3  # Version 1 has no depth in its record, and 2 no family and no LoRA.
 CHUNK_ELEMENTS = 2**20
 MANIFEST = "manifest.json"
-METRICS = "metrics.jsonl"  # In a run's folder.
-FINISHED = "finished"  # There too. It holds the last step, and job scripts look for it.
-DIVERGED = "diverged"  # The same, holding the reason.
 
 
 class DamagedCheckpoint(UserError):

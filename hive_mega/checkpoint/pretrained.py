@@ -10,7 +10,6 @@ import xxhash
 
 from hive_mega.checkpoint.files import IMAGE_SETTINGS, faults_named, fetch, read_settings, read_tensors
 from hive_mega.checkpoint.format import (
-    DIVERGED,
     Checkpoint,
     find_checkpoint,
     finished_steps,
@@ -24,6 +23,7 @@ from hive_mega.model.backbones import Huginn
 from hive_mega.model.hive import TELLING_WEIGHTS
 from hive_mega.model.retrofit import choose_blocks, with_blocks
 from hive_mega.model.weights import Weights
+from hive_mega.paths import DIVERGED
 
 log = logging.getLogger(__name__)
 

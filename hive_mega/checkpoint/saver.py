@@ -23,7 +23,6 @@ from torch import Tensor
 
 from hive_mega.checkpoint.best import SCORE, Score, best_checkpoint, link_best, stored_score
 from hive_mega.checkpoint.format import (
-    METRICS,
     Checkpoint,
     CheckpointRecord,
     DamagedCheckpoint,
@@ -41,6 +40,7 @@ from hive_mega.files import sync
 from hive_mega.model.weights import KINDS
 from hive_mega.parallel.sharded_model import ShardedModel
 from hive_mega.parallel.topology import new_host_group
+from hive_mega.paths import METRICS
 from hive_mega.planning.balance import balance
 from hive_mega.planning.layout import Place
 

@@ -18,12 +18,14 @@ SETTING = re.compile(r"(\w+(\.\w+)+|precision|compile)=")
 MODEL_HELP = "a run, a checkpoint, an export, or a pretrained model's folder or hub name"
 
 
-def add_recipe_arguments(parser: argparse.ArgumentParser, launched: bool = False) -> None:
+def add_recipe_arguments(
+    parser: argparse.ArgumentParser, launched: bool = False, needs_stage: bool = True
+) -> None:
     add = parser.add_argument
     if launched:
         add("--local_rank", help=argparse.SUPPRESS)  # The deepspeed launcher passes it.
     add("--recipe", required=True, metavar="NAME|FILE.yaml", help=f"{', '.join(RECIPES)}, or your own")
-    add("--stage", type=int, choices=STAGES, required=True)
+    add("--stage", type=int, choices=STAGES, required=needs_stage)
     add(
         "--config",
         type=local_path,

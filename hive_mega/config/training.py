@@ -11,6 +11,7 @@ from hive_mega.config.base import Settings
 from hive_mega.config.data import DataConfig
 from hive_mega.config.depth import Depth, DepthConfig
 from hive_mega.config.model import BackboneConfig, VisionConfig
+from hive_mega.config.plan import PlanConfig
 
 Precision = Literal["fp32", "bf16", "fp8", "fp8_te"]
 FP8_ALIGNMENT = 16  # The summed dimension of an FP8 product must be a multiple of this.
@@ -198,6 +199,7 @@ class Config(Settings):
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
+    plan: PlanConfig = PlanConfig()
 
     @property
     def uses_fp8(self) -> bool:

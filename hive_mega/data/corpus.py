@@ -54,6 +54,10 @@ class Corpus:
         return any(dataset.lengths["tiles"].any() for dataset in self._sets)
 
     @property
+    def stored_bytes(self) -> int:
+        return sum(shard.size for dataset in self._sets for shard in dataset.manifest.shards)
+
+    @property
     def is_remote(self) -> bool:
         return any(dataset.is_remote for dataset in self._sets)
 

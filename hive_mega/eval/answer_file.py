@@ -98,7 +98,7 @@ def _keep_whole_lines(file: IO[bytes], path: Path, keys: Sequence[str]) -> int:
             break
         if done == len(keys) or not line.rstrip().endswith(f'"digest": "{keys[done]}"}}'.encode()):
             raise UserError(
-                f"line {done + 1} of {path} is not an answer of this model to this prompt with these settings; "
+                f"line {done + 1} of {path} is not of this model, this prompt and these settings; "
                 "choose another --output"
             )
         done, size = done + 1, size + len(line)

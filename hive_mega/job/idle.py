@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from hive_mega.config import REQUIRED, Config, Request, checked_settings, config_from, settings_of
+from hive_mega.config.plan import PlanConfig
 from hive_mega.config.training import ValidConfig
 from hive_mega.data.corpus import Corpus
 from hive_mega.errors import UserError
 from hive_mega.planning.depths import merger_shares
 
 NEVER = 1e-6  # A share of the samples.
+PLAN_KEYS = tuple(f"plan.{key}" for key in PlanConfig.model_fields)
 
 
 def check_all_parts_learn(config: Config, corpus: Corpus) -> None:
@@ -38,8 +40,8 @@ def check_all_parts_learn(config: Config, corpus: Corpus) -> None:
 def idle_settings(
     request: Request, config: Config, corpus: Corpus, valid: Corpus | None, done: int
 ) -> Iterator[str]:
-    # A recipe's tokenizer is for preprocessing.
-    given = {*request.departures(config), *request.own_recipe.keys() - {"data.tokenizer"}}
+    # A recipe serves preprocessing and planning too.
+    given = {*request.departures(config), *request.own_recipe.keys() - {"data.tokenizer", *PLAN_KEYS}}
     encoding, data, train = corpus.encoding, config.data, config.train
     is_local = not (corpus.is_remote or (valid and valid.is_remote))
     reasons = {
@@ -62,6 +64,7 @@ def idle_settings(
         ("train.adapter_lr_factor",): not train.trains_backbone and "the adapter is frozen",
         ("train.profile",): 0 < (train.profile or 0) <= done and "that step has been taken",
         ("data.tokenizer",): "training takes the data's own",
+        PLAN_KEYS: "only `hive-mega plan` reads them",
         ("data.max_tiles",): data.max_tiles != encoding.max_tiles
         and f"the data was preprocessed with {encoding.max_tiles}",
         ("data.max_tokens",): data.max_tokens > encoding.max_tokens

@@ -10,11 +10,13 @@ from typing import Any
 import filelock
 
 from hive_mega.checkpoint.best import BEST
-from hive_mega.checkpoint.format import DIVERGED, FINISHED, METRICS, finished_steps, list_checkpoints, step_of
+from hive_mega.checkpoint.format import finished_steps, list_checkpoints, step_of
 from hive_mega.config import Config, checked_settings, config_from, read_settings_file, settings_of
 from hive_mega.errors import UserError
 from hive_mega.files import locked, write_atomically
 from hive_mega.job.run_record import RunRecord
+from hive_mega.job.status import Outlook
+from hive_mega.paths import DIVERGED, FINISHED, METRICS, PROGRESS
 
 # The last marks a checkpoint.
 OWN_NAMES = (METRICS, "config.yaml", FINISHED, BEST, "checkpoints", "zarr.json")
@@ -107,6 +109,10 @@ class RunFolder:
     def append_metrics(self, metrics: dict[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
+
+    def note_outlook(self, outlook: Outlook) -> None:
+        with suppress(OSError):  # Only `status` reads it, and a save names a full disk.
+            write_atomically(self.path / PROGRESS, json.dumps(outlook._asdict()) + "\n")
 
     def first_loss(self) -> float:
         """0 if no step has had a finite one."""

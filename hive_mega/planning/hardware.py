@@ -32,6 +32,11 @@ class Hardware:
         """Bytes per second between ranks that lie among `span` consecutive ones."""
         return self.node_bytes_per_s if span <= self.devices_per_node else self.network_bytes_per_s
 
+    def scaled(self, share: float) -> "Hardware":
+        """Computing at this share of its rate."""
+        overheads = {name: getattr(self, name) / share for name in ("segment_overhead_s", "block_overhead_s")}
+        return replace(self, flop_per_s=share * self.flop_per_s, **overheads)
+
     def sustaining(self, flop_per_s: float) -> "Hardware":
         """With a measured mean rate over all kinds of work."""
         return replace(self, flop_per_s=flop_per_s, slowness=EVEN, block_overhead_s=0)

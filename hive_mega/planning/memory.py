@@ -54,8 +54,15 @@ class Activations:
         return config.element_bytes * (attention + mlp * (config.train.recompute == "none"))
 
     @cached_property
+    def recomputed_share(self) -> float:
+        """Of a block's forward pass, what its backward pass repeats to keep less."""
+        backbone = self.config.model.backbone
+        first_product = 2 * backbone.width * backbone.mlp_width / self.backbone_cost.block_elements
+        return {"none": 0, "selective": first_product, "full": 1}[self.config.train.recompute]
+
+    @cached_property
     def deferred_share(self) -> float:
-        """Of that, what FP8's weight gradients keep until the micro-batch's last backward pass."""
+        """Of `per_block_token`, what FP8's weight gradients keep until the last backward pass."""
         config = self.config
         terms = matrix_sides(config.model.backbone, self.backbone_cost, self.layout.tensor)
         defers = config.defers_fp8_gradients(on_gpu=True) and config.train.trains_backbone_in_full

@@ -140,4 +140,5 @@ class SegmentBuilder:
             self.placement.stages > 1
         )
         kept = gradient * tokens * per_token
-        return Cost(gradient * costs.backward, flop, block_tokens=blocks * tokens, kept=kept)
+        backward = gradient * (costs.backward + self.activations.recomputed_share)
+        return Cost(backward, flop, block_tokens=blocks * tokens, kept=kept)

@@ -10,11 +10,14 @@ from hive_mega.model.rules import check_rule
 from hive_mega.planning.depths import draw_depths
 from hive_mega.planning.hardware import Hardware
 from hive_mega.planning.layout import Layout, check_fp8_shapes, possible_layouts
+from hive_mega.predict.expected import ExpectedCorpus
 from hive_mega.predict.predictor import Prediction, Predictor
 
 SIMULATED_STEPS = 4
 SIMULATED_REPLICAS = 2
 COSTED_STEPS = 256  # Depths vary much between steps, so the run's total comes from many more.
+
+Samples = Corpus | ExpectedCorpus
 
 
 @dataclass(frozen=True)
@@ -25,19 +28,22 @@ class Candidate:
     seconds_to_finish: float
 
 
-def rank_layouts(config: Config, corpus: Corpus, devices: int, hardware: Hardware) -> list[Candidate]:
+def sensible_layouts(config: Config, devices: int, hardware: Hardware) -> list[Layout]:
+    possible = possible_layouts(devices, config.model.backbone, config.parallel.placement == "literal")
+    if not (layouts := [layout for layout in possible if _is_sensible(layout, config, hardware)]):
+        raise UserError(f"no layout suits {devices} GPUs with these settings")
+    return layouts
+
+
+def rank_layouts(
+    config: Config, corpus: Samples, layouts: list[Layout], hardware: Hardware
+) -> list[Candidate]:
     """Best first; those that do not fit come last."""
     check_rule(config.model.rule, config.model.backbone.width)
     order, steps = corpus.order(config.run.seed), config.train.steps_on(len(corpus))
     costed = range(1, min(steps, COSTED_STEPS) + 1)
     batches = [corpus.lengths(order.batch(step, config.train.global_batch)) for step in costed]
-    layouts = possible_layouts(devices, config.model.backbone, config.parallel.placement == "literal")
-    predictors = [
-        Predictor(config, layout, hardware) for layout in layouts if _is_sensible(layout, config, hardware)
-    ]
-    if not predictors:
-        raise UserError(f"no layout suits {devices} GPUs with these settings")
-
+    predictors = [Predictor(config, layout, hardware) for layout in layouts]
     cost = predictors[0].planner.cost
     depths = (draw_depths(config, step, (step - 1) / len(costed)) for step in costed)
     step_flop = fmean(cost.training(*each).sum() for each in zip(batches, depths, strict=True))

@@ -1,6 +1,8 @@
 """The shipped job scripts on real Slurm with two nodes. tools/local_slurm.sh starts it and runs these."""
 
+import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -8,9 +10,11 @@ import sys
 import time
 from pathlib import Path
 
+import boto3
 import pytest
 
 from hive_mega.config.recipe import SHIPPED
+from tests.data.test_remote import store  # noqa: F401
 from tests.support import world as small_world
 from tests.support.jobs import SETTINGS, assert_equals_unbroken, column, run_job
 
@@ -50,7 +54,7 @@ def work(tmp_path):
     return tmp_path / "my work"
 
 
-def write_settings(world, work, overrides):
+def write_settings(world, work, overrides, more=""):
     """The shipped settings, with what a user edits and what a tiny cluster needs."""
     conversations, images = (
         shlex.quote(str(path)) for path in (world.folder / "conversations.json", world.folder)
@@ -65,7 +69,7 @@ def write_settings(world, work, overrides):
         export OMP_NUM_THREADS=1 SLURM_TMPDIR={shlex.quote(str(work))}
     """
     shutil.copy(SHIPPED / "tiny.yaml", work / "my recipe.yaml")
-    (work / "settings.sh").write_text((JOBS / "settings.sh").read_text() + edits)
+    (work / "settings.sh").write_text((JOBS / "settings.sh").read_text() + edits + more)
     return work / "settings.sh"
 
 
@@ -77,17 +81,50 @@ def steps_taken(run):
     return (run / "metrics.jsonl").read_text().count("\n") if (run / "metrics.jsonl").exists() else 0
 
 
-def test_a_rerun_survives_signals_and_equals_an_unbroken_one(world, work):
-    settings = write_settings(world, work, OVERRIDES)
+@pytest.fixture
+def stored(world, store):  # noqa: F811
+    s3 = boto3.client("s3", endpoint_url=os.environ["S3_ENDPOINT_URL"])
+    s3.create_bucket(Bucket="bucket")
+    for file in world.data.iterdir():
+        s3.upload_file(str(file), "bucket", f"data/{file.name}")
+    return "s3://bucket/data"
+
+
+def test_a_rerun_survives_signals_and_equals_an_unbroken_one(world, work, stored):
+    """As a site runs it. With HIVE_TEST_IMAGE, in that image under Apptainer."""
+    site = f"""
+        set_up() {{ echo "set up $UNSET_AS_IN_MODULE_SCRIPTS${{SLURM_JOB_PARTITION:-}}"; }}
+        QOS=normal TRAIN_TIME=1:00:00 GRES=gpu:1 PREPROCESS_PARTITION=small PREPROCESS_TIME=30
+        TRAIN_OPTIONS=(--gpus-per-node=8) NETWORK=(GLOO_SOCKET_IFNAME=lo) HOST_SUFFIX=-ib
+        export GLOO_SOCKET_IFNAME=no-such-interface
+        DATA=([2]={stored}) MORE_INPUT_1=(--tokenizer {world.data})
+        EXPORT=(--precision bf16) EVAL=(--input {world.folder}/conversations.json --limit 4 --depths 2)
+    """
+    if image := os.environ.get("HIVE_TEST_IMAGE"):
+        mounts = shlex.join([sys.base_prefix, str(world.folder)])
+        site += f"CONTAINER=apptainer CONTAINER_IMAGE={image} CONTAINER_VENV=$VENV MOUNTS=({mounts})"
+    settings = write_settings(world, work, OVERRIDES, site)
     slurm(JOBS / "submit.sh", settings)
+    asked = slurm("squeue", "--noheader", "--format=%j %P %l %b").splitlines()
+    assert {"hive-merge3 small 30:00 N/A", "hive-stage2 local 1:00:00 gres:gpu:1"} <= {*asked}, asked
+    assert (
+        "still queued"
+        in subprocess.run([JOBS / "submit.sh", settings], capture_output=True, text=True).stderr
+    )
     for stage, signal in ((1, "USR1"), (3, "TERM")):
         run = work / "runs" / f"stage{stage}"
         wait_for(lambda run=run: steps_taken(run) or queue_is_empty())
         assert steps_taken(run), logs(work)
+        status = slurm(JOBS / "submit.sh", "--status", settings)
         slurm("scancel", f"--signal={signal}", job_named(f"stage{stage}"))
     wait_for(queue_is_empty)
     print(logs(work))
 
+    assert re.search(
+        f"stage2 +finished +{STEPS}/{STEPS}.*stage3 +training.*hive-eval PENDING", status, re.S
+    ), status
+    assert "set up small" in logs(work, "export") and (work / "export" / "config.json").exists()
+    assert json.loads((work / "scores.json").read_text())["results"][0]["questions"] == 4
     assert "preflight passed" in logs(work, "preflight")
     for stage in (1, 3):
         log = logs(work, f"stage{stage}")
@@ -95,7 +132,8 @@ def test_a_rerun_survives_signals_and_equals_an_unbroken_one(world, work):
             log.count(words) == 1 for words in ("stopped after", "requeueing", "resuming", "finished:")
         )
     for stage in (1, 2, 3):
-        paths = [f"data.train={work}/data/stage{stage}", f"run.dir={work}/unbroken{stage}"]
+        data = world.data if stage == 2 else f"{work}/data/stage{stage}"
+        paths = [f"data.train={data}", f"run.dir={work}/unbroken{stage}"]
         init = [f"model.init={work}/unbroken{stage - 1}"] if stage > 1 else []
         run_job(
             ["train", "--recipe", "tiny", "--stage", str(stage), *OVERRIDES, *paths, *init], 2

@@ -4,6 +4,7 @@ import logging
 import math
 import shutil
 import sys
+import time
 from collections import deque
 from collections.abc import Mapping
 from statistics import median
@@ -14,10 +15,13 @@ from tqdm import tqdm
 
 from hive_mega.config import Config, flatten
 from hive_mega.job.run_folder import RunFolder
+from hive_mega.job.status import Outlook
 from hive_mega.model.settling import idle_loop_warning
 from hive_mega.train.logging.dashboards import TensorBoard, WeightsAndBiases
 
 log = logging.getLogger(__name__)
+
+NOTE_SECONDS = 10  # Between two notes for `hive-mega status`.
 
 
 class Monitor:
@@ -41,6 +45,11 @@ class Monitor:
             disable=not (sys.stdout.isatty() and sys.stderr.isatty()),
         )
         self._recent_paces: deque[float] = deque(maxlen=50)
+        self._outlook, self._noted_at = (
+            Outlook(steps, None, 60 * config.run.hang_minutes + NOTE_SECONDS),
+            -math.inf,
+        )
+        run.note_outlook(self._outlook)
 
     def record(self, metrics: Mapping[str, Any]) -> None:
         finite = _finite(metrics)
@@ -57,6 +66,7 @@ class Monitor:
         self._show(metrics)
 
     def close(self) -> None:
+        self.run.note_outlook(self._outlook._replace(patience=0))
         self._bar.close()
         for dashboard in self._dashboards:
             dashboard.close()
@@ -64,12 +74,17 @@ class Monitor:
     def _show(self, metrics: Mapping[str, Any]) -> None:
         step = metrics["step"]
         self._recent_paces.append(metrics["step_seconds"] / self._efforts[step - 1])
+        left = float(median(self._recent_paces) * max(0, self._left[step - 1]))
+        self._outlook = self._outlook._replace(seconds_left=left)
+        if time.monotonic() > self._noted_at + NOTE_SECONDS:
+            self._noted_at = time.monotonic()
+            self.run.note_outlook(self._outlook)
         figures = [
             f"loss {metrics['loss']:.4f}",
             f"{metrics['tokens_per_s']:,.0f} tokens/s",
             f"{metrics['tflops_per_rank']:.4g} TFLOP/s" + (" per rank" if self._bar.disable else ""),
             f"{metrics['memory_gib']:.1f} GiB",
-            f"ETA {tqdm.format_interval(median(self._recent_paces) * max(0, self._left[step - 1]))}",
+            f"ETA {tqdm.format_interval(left)}",
         ]
         self._bar.set_description_str(", ".join(figures), refresh=False)
         self._bar.update()
