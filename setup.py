@@ -6,7 +6,7 @@ root = Path(__file__).parent
 
 setup(
     name="hive-mega",
-    version="0.5.0",
+    version="0.6.0",
     description="Fast, layout-independent training of HIVE, a looped multimodal transformer",
     long_description=(root / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

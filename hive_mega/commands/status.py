@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from typing import Any
 
 from tabulate import tabulate
 from tqdm import tqdm
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    statuses = []
+    statuses: list[dict[str, Any]] = []
     for folder in arguments.runs:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder")

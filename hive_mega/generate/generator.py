@@ -115,4 +115,5 @@ class Generator:
 
 def _as_answer(grown: Continuation, text: GrowingText) -> Answer:
     shown = text.whole(grown.tokens) if grown.ended_by else text.certain()
-    return Answer(**vars(grown) | {"tokens": [*grown.tokens], "depths": [*grown.depths]}, text=shown)
+    counts = {"drafts": grown.drafts, "accepted": grown.accepted}
+    return Answer([*grown.tokens], [*grown.depths], grown.ended_by, shown, **counts)

@@ -6,7 +6,8 @@ It reads no clock, so the same call takes the same steps, with the same rounding
 import math
 from typing import NamedTuple
 
-from hive_mega.kernels.resident import treats_tokens_alone
+from hive_mega.kernels.decode import StreamedProducts
+from hive_mega.kernels.resident import resident_layers, treats_tokens_alone
 from hive_mega.model.hive import HiveModel
 
 FIRST_CHANCE = 0.5  # Of a draft at half the depth, before any is seen.
@@ -22,13 +23,14 @@ class Device(NamedTuple):
     launches: float  # Of one block.
 
 
-CPU, GPU = Device(rows=6, launches=4e6), Device(rows=250, launches=2e8)
+CPU, COMPILED_CPU, GPU = Device(1.5, 6e6), Device(7, 4e6), Device(250, 2e8)
 
 
 class Pacing:
     def __init__(self, model: HiveModel, widest: int) -> None:
         self._shape, weight = model.config.backbone, model.vocabulary.weight
-        self._device = GPU if weight.is_cuda else CPU
+        is_streamed = any(isinstance(each.products, StreamedProducts) for each in resident_layers(model.core))
+        self._device = GPU if weight.is_cuda else COMPILED_CPU if is_streamed else CPU
         self._block_bytes = sum(each.nbytes for each in model.core.parameters()) / len(model.core)
         self._head_bytes = weight.nbytes
         self._key_bytes = 2 * self._shape.kv_heads * self._shape.head_dim * weight.itemsize

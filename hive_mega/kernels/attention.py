@@ -93,7 +93,7 @@ def _groups(bounds: tuple[int, ...], device: torch.device) -> list[_Group]:
     for lengths in filter(None, neighbours):
         is_real = np.arange(max(lengths)) < np.array(lengths)[:, None]
         places = None if is_real.all() else torch.as_tensor(np.flatnonzero(is_real), device=device)
-        groups.append(_Group(slice(start, start := start + sum(lengths)), *is_real.shape, places))
+        groups.append(_Group(slice(start, start := start + sum(lengths)), len(lengths), max(lengths), places))
     return groups
 
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from hive_mega.config import BackboneConfig
 from hive_mega.errors import UserError
 from hive_mega.kernels.attention import packed_attention
+from hive_mega.kernels.decode import LEAST_STREAMED, StreamedProducts
 from hive_mega.kernels.fp8 import Fp8Products, quantize_rows
-from hive_mega.kernels.linear import ResidentLinear
+from hive_mega.kernels.linear import Products, ResidentLinear
 from hive_mega.kernels.lora import Factors, LoraLinear, merge
 from hive_mega.kernels.main_grad import attach_main_grad
 from hive_mega.kernels.resident import choose_products
@@ -147,3 +148,14 @@ def test_shapes_that_do_not_suit_fp8_are_refused():
     check_fp8_shapes(backbone, tensor=3)
     with pytest.raises(UserError, match="3 heads is 24"):
         check_fp8_shapes(backbone, tensor=2)
+
+
+@pytest.mark.parametrize("rows", [3, 9])
+def test_the_streamed_product_of_a_few_rows_is_the_plain_one(rows):
+    """Of weights that bf16 holds exactly, as published ones are."""
+    matrix, x = torch.randn(520, 260).bfloat16().float(), torch.randn(rows, 260)
+    operand = StreamedProducts(Products()).prepare(matrix)
+    assert operand[0].dtype == torch.bfloat16 and matrix.numel() > LEAST_STREAMED
+    assert (
+        relative_error(torch.ops.hive.product_of_any_rows(x, *operand), x.double() @ matrix.double().T) < 1e-5
+    )
