@@ -113,7 +113,7 @@ class Engine:
         for members in self._plan(prompts, room, decoding):
             batch = self._batch([prompts[i] for i in members], decoding, [room[i] for i in members])
             wavefront, ended = Wavefront(batch, decoding, partial(pick, members), stop_ids), set()
-            found = wavefront.start()
+            found = self._in_own_precision(wavefront.start)()
             while found:
                 for successor in found:
                     own = grown[place := members[successor.sequence]]
@@ -125,7 +125,7 @@ class Engine:
                     if own.ended_by:
                         ended.add(successor.sequence)
                     yield place, own
-                found = wavefront.advance(found, ended)
+                found = self._in_own_precision(wavefront.advance)(found, ended)
             del batch, wavefront  # Two caches do not fit.
 
     @torch.no_grad()
@@ -136,13 +136,15 @@ class Engine:
         found, most_depth = {}, decoding.depth_for(self.model.config)
         for members in self._plan(samples, [0] * len(samples), decoding):
             batch = self._batch([samples[i] for i in members], decoding)
-            hidden, depths = batch.prefill(
+            hidden, depths = self._in_own_precision(batch.prefill)(
                 most_depth, decoding.exit_threshold, _forgetting(most_depth) if without_state else None
             )
             for index, rows, depth in zip(members, hidden.split(batch.lengths), depths, strict=True):
                 places = np.flatnonzero(samples[index].supervised)
                 targets = torch.as_tensor(samples[index].input_ids[places], device=self.device).long()
-                losses, right = score_in_chunks(self.model.scorer, rows[places - 1], targets)
+                losses, right = self._in_own_precision(score_in_chunks)(
+                    self.model.scorer, rows[places - 1], targets
+                )
                 found[index] = Likelihood(-losses.sum().item(), bool(right.all()), depth, len(places))
         return [found[index] for index in range(len(samples))]
 
@@ -151,11 +153,15 @@ class Engine:
         self._check_settling("convergence")
         self._plan([prompt], [0], decoding)
         states: deque[Tensor] = deque(maxlen=last)
-        self._batch([prompt], decoding).prefill(
+        self._in_own_precision(self._batch([prompt], decoding).prefill)(
             decoding.depth_for(self.model.config),
             watch=lambda state: states.append(self.model.felt(state).to("cpu", torch.float32, copy=True)),
         )
         return torch.stack([*states])
+
+    def _in_own_precision[**P, T](self, work: Callable[P, T]) -> Callable[P, T]:
+        """Under a caller's autocast too, since the cache has the weights' type."""
+        return torch.autocast(self.device.type, enabled=False)(work)
 
     def _batch(self, prompts: Sequence[Sample], decoding: Decoding, room: Sequence[int] = ()) -> Batch:
         states, depth = self.initial_states(decoding.seed), decoding.depth_for(self.model.config)

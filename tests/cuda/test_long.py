@@ -142,11 +142,12 @@ def test_a_rank_opens_communicators_only_on_its_own_gpu(on_null_gpu, world, tmp_
 
 
 def test_a_run_saves_validates_and_resumes_on_another_layout(on_null_gpu, world, tmp_path):
+    common = {"precision": "fp8", "model.vision.cues": "persistent", "valid.probes": 2, "valid.answers": 1}
     for ranks, settings in ((2, {"train.steps": 2}), (4, {"parallel.tensor": 2, "parallel.pipeline": 2})):
-        command = world.command(tmp_path, settings=settings | {"precision": "fp8"})
+        command = world.command(tmp_path, settings=settings | common)
         assert_collectives_match(on_null_gpu(watch_command, command, ranks=ranks))
     assert [line["step"] for line in read_metrics(tmp_path)] == [1, 2, 3, 4]
-    assert "valid_loss" in read_metrics(tmp_path)[-1]
+    assert {"valid_loss", "loop", "valid_answers"} <= read_metrics(tmp_path)[-1].keys()
 
 
 def has_apex():

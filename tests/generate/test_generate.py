@@ -40,6 +40,12 @@ def test_a_follow_up_sees_the_earlier_answer_and_only_the_images_so_far(
     assert capsys.readouterr().out == f"{first}\n{second}\n"
 
 
+def test_a_callers_autocast_changes_nothing(generator):
+    expected = generator.ask("red", depth=2, max_new_tokens=4, temperature=2)
+    with torch.autocast("cpu"):
+        assert generator.ask("red", depth=2, max_new_tokens=4, temperature=2) == expected
+
+
 def test_the_seed_decides_a_sample(generator):
     same, again, other = (
         generator.ask("red", depth=1, max_new_tokens=8, temperature=2, seed=seed).tokens for seed in (1, 1, 2)

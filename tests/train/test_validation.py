@@ -10,6 +10,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from hive_mega import Decoding, Generator, HiveModel
+from hive_mega.checkpoint.export import export_model
 from hive_mega.checkpoint.format import list_checkpoints, step_of
 from hive_mega.data.encoding.sample import Sample
 from hive_mega.model.weights import truncated_normal
@@ -103,7 +104,8 @@ def test_the_answers_are_greedy_decodings_and_reach_tensorboard(world, run, plai
 
 
 @torch.no_grad()
-def test_generation_and_the_public_model_keep_the_cues_too(world, run, plain):
+def test_generation_and_an_export_keep_the_cues_too(world, run, plain, tmp_path):
+    export_model(run, export := tmp_path / "export", dtype=torch.float32)
     sample = next(each for each in held_out(world, 24) if len(each.tiles))
     engine = Generator.from_pretrained(run).engine
     ids, state = torch.from_numpy(sample.input_ids).long(), engine.initial_states(0)[: len(sample.input_ids)]
@@ -111,7 +113,9 @@ def test_generation_and_the_public_model_keep_the_cues_too(world, run, plain):
         expected = plain.summed_loss(sample, depth, state, without=without).item()
         [found] = engine.likelihoods([sample], Decoding(depth=depth), without_state=bool(without))
         assert -found.log_probability == pytest.approx(expected, rel=1e-5)
-    logits = HiveModel.from_pretrained(run)(ids[None], 7, state[None], torch.from_numpy(sample.tiles)).logits
+    logits = HiveModel.from_pretrained(export)(
+        ids[None], 7, state[None], torch.from_numpy(sample.tiles)
+    ).logits
     torch.testing.assert_close(logits[0], plain.last_logits, rtol=1e-4, atol=1e-4)
 
 

@@ -149,8 +149,7 @@ class HiveForCausalLM(PreTrainedModel, GenerationMixin):
             self.generation_config, given, self.config.depth, *input_ids.shape
         )
         prompts = as_prompts(self.model.config, input_ids, is_real, pixel_values)
-        with torch.autocast(self.device.type, enabled=False):  # The cache has the weights' type.
-            return generate(Engine(self.model), input_ids, prompts, options)
+        return generate(Engine(self.model), input_ids, prompts, options)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.vocabulary
