@@ -4,6 +4,7 @@
 # The settings may leave these out.
 DATA=() EXPORT=() EVAL=() NETWORK=() MOUNTS=() QOS="" TRAIN_TIME="" GRES="" HOST_SUFFIX=""
 PREPROCESS_PARTITION="" PREPROCESS_QOS="" PREPROCESS_TIME="" CONTAINER="" CONTAINER_IMAGE="" CONTAINER_VENV=/opt/venv
+# shellcheck disable=SC2317
 set_up() { :; }
 
 # shellcheck source=examples/slurm/settings.sh

@@ -1,6 +1,7 @@
 """What a row that is asked may have beyond one that is learned: several answers, or none."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -11,6 +12,7 @@ from hive_mega.data.encoding.records import Document, Record, as_text
 from hive_mega.data.reading.fields import Columns, Fields
 from hive_mega.data.reading.input_file import InputFile
 from hive_mega.data.reading.leftovers import IDENTIFIER
+from hive_mega.data.reading.rows import CONVERSATIONS
 from hive_mega.data.reading.turns import ANSWERS, QUESTIONS, is_texts, parsed_cell
 
 SEVERAL = "answers"
@@ -63,11 +65,26 @@ def identifiers_of(row: Any) -> dict[str, str | int]:
 
 def unanswered_record(file: InputFile, row: Any) -> Record | Document:
     """Where the row has no answer, a letter stands in for one, which gives its options theirs."""
-    try:
-        return file.record(with_one_answer(row, file.columns)[0])
-    except BadRecord:
-        if not isinstance(row, dict | list):
-            raise
     row = {"messages": row} if isinstance(row, list) else row
-    name = next(iter(file.columns.of("answer")), "answer")
-    return file.record({key: row[key] for key in row if str(key).strip().lower() != name} | {name: "A"})
+    if not isinstance(row, dict):
+        return file.record(row)
+    fields, columns = Fields(row), file.columns
+    names = dict(zip(row, fields.names, strict=True))
+    if not (
+        fields.has((*QUESTIONS, *CONVERSATIONS)) or {"question", "conversation"} & dict(columns.pairs).keys()
+    ):
+        # Beside an image it would be a caption, but in a file of prompts it is the question.
+        texts = columns.of("text") or ["text"]
+        row = {"question" if names[key] in texts else key: value for key, value in row.items()}
+    with suppress(BadRecord):
+        return file.record(with_one_answer(row, columns)[0])
+    answer = next(iter(columns.of("answer")), "answer")
+    asked = {key: _without_empty_turn(value) for key, value in row.items() if names.get(key) != answer}
+    return file.record(asked | {answer: "A"})
+
+
+def _without_empty_turn(value: Any) -> Any:
+    """Test sets often leave the answer's turn in place."""
+    last = value[-1] if isinstance(value, list) and value else None
+    is_empty = isinstance(last, dict) and any(key in last and not last[key] for key in ("value", "content"))
+    return value[:-1] if is_empty else value

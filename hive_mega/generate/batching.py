@@ -27,7 +27,10 @@ def spare_memory(device: torch.device) -> int:
 def memory_needed(config: BackboneConfig, dtype: torch.dtype, depth: int, tokens: int, room: int) -> int:
     """For a prompt of `tokens` that may grow by `room`. One that will not grow needs no cache."""
     activations = (4 * config.mlp_width + 24 * config.width) * dtype.itemsize
-    return tokens * activations + ((tokens + room) * bytes_per_token(config, depth, dtype) if room else 0)
+    kept = (
+        bytes_per_token(config, depth, dtype) + 3 * config.width * dtype.itemsize
+    )  # With `Passes`' buffers.
+    return tokens * activations + ((tokens + room) * kept if room else 0)
 
 
 def plan_batches(

@@ -22,6 +22,11 @@ def test_each_row_gets_a_line_whatever_its_layout(talker, run_command, tmp_path,
         {"image": "blue.png", "messages": [{"role": "user", "content": QUESTION}]},
         {"image": "none.png", "question": QUESTION},
         {"image": "green.png", "question": QUESTION, "answer": "red"},
+        {"image": "red.png", "text": QUESTION},
+        {
+            "image": "red.png",
+            "conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": ""}],
+        },
     ]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     files = (
@@ -34,7 +39,8 @@ def test_each_row_gets_a_line_whatever_its_layout(talker, run_command, tmp_path,
     )
     run_command("generate", talker.model, *files, "--depth", 4)
     lines = lines_of(tmp_path / "out.jsonl")
-    assert [line.get("answer") for line in lines] == ["red", "blue", None, "green"]
+    assert [line.get("answer") for line in lines] == ["red", "blue", None, "green", "red", "red"]
+    assert {line["question"] for line in lines} == {QUESTION}
     assert lines[0]["id"] == 7 and "missing image" in lines[2]["skipped"]
     assert "skipped 1" in capsys.readouterr().err
 
