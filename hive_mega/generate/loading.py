@@ -1,17 +1,26 @@
 """Puts a model on its device, with the training kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from hive_mega.config import ModelConfig, Precision
 from hive_mega.errors import UserError
 from hive_mega.kernels.compiling import compile_in_place
-from hive_mega.kernels.decode import COMPILER_OPTIONS, StreamedProducts
+from hive_mega.kernels.decode import StreamedProducts
 from hive_mega.kernels.linear import ResidentLinear
 from hive_mega.kernels.resident import choose_products, make_resident, resident_layers, storage_dtype
 from hive_mega.model.hive import HiveModel
 from hive_mega.model.vocabulary import Vocabulary
 from hive_mega.model.weights import Weights
+
+# A block runs for under a millisecond, so checks count, and on a CPU so does a fused multiply-add.
+COMPILER_OPTIONS: dict[str, Any] = {
+    "size_asserts": False,
+    "assert_indirect_indexing": False,
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
 
 
 class StreamedHead(Vocabulary):

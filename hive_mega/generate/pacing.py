@@ -10,8 +10,8 @@ from hive_mega.kernels.decode import StreamedProducts
 from hive_mega.kernels.resident import resident_layers, treats_tokens_alone
 from hive_mega.model.hive import HiveModel
 
-FIRST_CHANCE = 0.5  # Of a draft at half the depth, before any is seen.
-PRIOR_DRAFTS = 3  # A width starts from the next narrower one's chance, as if it had seen so many.
+FIRST_CHANCE = 0.6  # Of a draft at half the depth, before any is seen.
+PRIOR_DRAFTS = 5  # A width starts from the next narrower one's chance, as if it had seen so many.
 MEMORY = 0.98  # What is left of the evidence after each token, so that a width that failed is tried again.
 MOST_HISTORY = 2**15  # Keys that the rows of one pass may gather.
 
@@ -23,7 +23,7 @@ class Device(NamedTuple):
     launches: float  # Of one block.
 
 
-CPU, COMPILED_CPU, GPU = Device(1.5, 6e6), Device(7, 4e6), Device(250, 2e8)
+CPU, COMPILED_CPU, GPU = Device(1.5, 6e6), Device(4, 4e6), Device(250, 2e8)
 
 
 class Pacing:

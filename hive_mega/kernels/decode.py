@@ -3,10 +3,6 @@
 Under torch.compile, products are written as sums: these fuse with the look-ups and norms around them.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,13 +12,7 @@ from hive_mega.kernels.main_grad import Operand
 
 # A core that reads from several places at once gets more of the memory's bandwidth.
 STREAMS = 8
-LEAST_STREAMED = 2**17  # Elements. A smaller matrix takes less time than the call of a compiled function.
-# A block runs for under a millisecond, so checks count, and on a CPU so does a fused multiply-add.
-COMPILER_OPTIONS: dict[str, Any] = {
-    "size_asserts": False,
-    "assert_indirect_indexing": False,
-    "cpp.enable_floating_point_contract_flag": "fast",
-}
+LEAST_STREAMED = 2**17  # Elements.
 
 
 def attend_history(q: Tensor, store: Tensor, entries: Tensor, visible: Tensor) -> Tensor:
@@ -60,36 +50,22 @@ class StreamedProducts(Products):
 
     def multiply(self, x: Operand, matrix: Operand, forward: bool) -> Tensor:
         [rows] = x
-        if torch.compiler.is_compiling() and len(rows) == 1:
-            return _streamed(rows, matrix[0].chunk(STREAMS))
-        if torch.compiler.is_compiling() and type(self.many_rows) is Products:
-            return _product_of_any_rows(rows, *matrix)
+        # Each count takes a graph of its own, which only a large matrix repays. Packed products need none.
+        has_few = matrix[0].numel() >= LEAST_STREAMED and type(self.many_rows) is Products
+        for count in (1, 2, 4, STREAMS) if has_few else (1,):
+            if torch.compiler.is_compiling() and len(rows) <= count:
+                padded = rows.float() if count <= 2 else _padded(rows.float(), count)
+                parts = matrix[0].chunk(STREAMS // count)
+                # All the sums share one loop, which reads each weight once.
+                sums = [torch.cat([(part * padded[row]).sum(-1) for part in parts]) for row in range(count)]
+                return torch.stack(sums)[: len(rows)].to(rows.dtype)
         return self.many_rows.multiply(x, matrix[1:], forward)
 
 
-def _streamed(rows: Tensor, parts: Sequence[Tensor] | Tensor) -> Tensor:
-    """Compiled, all the sums share one loop, which reads each weight once."""
-    sums = [torch.cat([(part * row).sum(-1) for part in parts]) for row in rows.float()]
-    return torch.stack(sums).to(rows.dtype)
+@torch.library.custom_op("hive::padded", mutates_args=())
+def _padded(rows: Tensor, count: int) -> Tensor:
+    """An operator, or the compiler would make the rows anew for each weight."""
+    return F.pad(rows, (0, 0, 0, count - len(rows)))
 
 
-@torch.library.custom_op("hive::product_of_any_rows", mutates_args=())
-def _product_of_any_rows(rows: Tensor, narrow: Tensor, matrix: Tensor) -> Tensor:
-    """An operator of its own, so that one graph of a block serves any number of rows."""
-    if (count := len(rows)) > STREAMS or len(matrix) % STREAMS or matrix.numel() < LEAST_STREAMED:
-        return rows @ matrix.T
-    padded = F.pad(rows, (0, 0, 0, (1 << (count - 1).bit_length()) - count))
-    parts = narrow.detach().unflatten(0, (STREAMS // len(padded), -1))
-    for each in (padded, parts):
-        torch._dynamo.mark_static(each, 0)
-    return _compiled_for_rows()(padded, parts)[:count]
-
-
-_product_of_any_rows.register_fake(
-    lambda rows, narrow, matrix: rows.new_empty(rows.shape[0], matrix.shape[0])
-)
-
-
-@cache
-def _compiled_for_rows() -> Callable[[Tensor, Tensor], Tensor]:
-    return torch.compile(_streamed, dynamic=True, options=COMPILER_OPTIONS)
+_padded.register_fake(lambda rows, count: rows.new_empty(count, rows.shape[1]))

@@ -150,12 +150,11 @@ def test_shapes_that_do_not_suit_fp8_are_refused():
         check_fp8_shapes(backbone, tensor=2)
 
 
-@pytest.mark.parametrize("rows", [3, 9])
-def test_the_streamed_product_of_a_few_rows_is_the_plain_one(rows):
+@pytest.mark.parametrize("rows", range(1, 10))
+def test_the_streamed_product_of_a_few_rows_is_the_plain_one(rows, monkeypatch):
     """Of weights that bf16 holds exactly, as published ones are."""
-    matrix, x = torch.randn(520, 260).bfloat16().float(), torch.randn(rows, 260)
-    operand = StreamedProducts(Products()).prepare(matrix)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    matrix, x = torch.randn(523, 260).bfloat16().float(), torch.randn(rows, 260)
+    operand = (products := StreamedProducts(Products())).prepare(matrix)
     assert operand[0].dtype == torch.bfloat16 and matrix.numel() > LEAST_STREAMED
-    assert (
-        relative_error(torch.ops.hive.product_of_any_rows(x, *operand), x.double() @ matrix.double().T) < 1e-5
-    )
+    assert relative_error(products.multiply((x,), operand, True), x.double() @ matrix.double().T) < 1e-5
