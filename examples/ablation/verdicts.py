@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from design import FLAT, HIVE, LOOPED, UNROLLED, Arm
-from outcomes import Outcome, Outcomes
+from outcomes import ALL, Outcome, Outcomes
 
 POINTS = 10  # Of accuracy: over twice the standard error of a difference on 300 questions.
 PLATEAU_POINTS = 5
@@ -52,6 +52,8 @@ class Claim:
             return "undecided", "no seed gains, but no control shows that one could"
         if _still_learn(self.favoured):
             return "undecided", "no seed gains, but the model was still learning"
+        if any(seed.accuracy[ALL][seed.depth] - seed.blind_accuracy < POINTS for seed in self.favoured):
+            return "undecided", "no seed gains, but the model had not begun to use the image"
         return "contradicted", "no seed gains, though the control shows that one could"
 
 

@@ -86,7 +86,10 @@ def seeds(*percents, depth=1, shallow=0, climbs=0, exit_depth=5):
     known = {"depth": depth, "climb": climbs, "merger_samples": {3: [1] * 4}}
     known |= {"early_exit": {"mean_exit_depth": exit_depth}}
     blank = Outcome(*[None] * len(Outcome._fields))
-    return [blank._replace(**known, decisive={1: shallow} | {depth: each}) for each in percents]
+    by_depth = ({1: shallow} | {depth: each} for each in percents)
+    return [
+        blank._replace(**known, decisive=each, accuracy={"all": each}, blind_accuracy=10) for each in by_depth
+    ]
 
 
 @pytest.mark.parametrize(
@@ -113,6 +116,7 @@ def test_a_verdict_needs_all_seeds_a_plateau_and_for_a_denial_its_control(change
     [
         (99, 8, None, ["supported", "supported"]),
         (21, 5.5, {"1": 99, "4": 15}, ["contradicted", "undecided"]),
+        (12, 5.5, {"1": 99, "4": 15}, ["undecided", "undecided"]),
         (21, 5.5, {"1": 99, "4": 80}, ["undecided", "undecided"]),
     ],
 )
