@@ -11,9 +11,9 @@ model:
     taps: [1, 2, 3, 4]
     # Drawings are mostly light background. Unless that is near zero, it drowns a fresh encoder's gradients.
     mean: [0.83, 0.83, 0.83]
-depth: {mean: 3}
+depth: {mean: 3, ramp: 0.75}
 data: {max_tiles: 2, max_tokens: 512, shuffle_window: 8192, workers: 0}
-train: {global_batch: 16, micro_batch_tokens: 2048, lr: 1.0e-3, vision_lr_factor: 0.2}
+train: {global_batch: 16, micro_batch_tokens: 2048, optimizer: muon, lr: 1.0e-3, vision_lr_factor: 0.2}
 valid: {depths: [1, 4, 8]}
 precision: fp32
 compile: false

@@ -53,7 +53,7 @@ def test_the_run_resumes(stored):
 def test_the_run_keeps_its_settings_and_its_stage(stored):
     folder, recipe = stored[0], stored[1]["recipe"]
     paths = [f"data.train={folder / 'data'}", f"run.dir={folder / 'run'}"]
-    saved = load_config("tiny", 3, folder / "run" / "config.yaml")
+    saved = load_config("tiny", 3, folder / "run" / "config.yaml", ["depth.ramp=0"])  # Version 1 had none.
     config = prepare_job(Request.parse(recipe, 3, overrides=paths), ranks=1).config
     assert (config.train, config.depth, config.checkpoint.minutes) == (saved.train, saved.depth, None)
     with pytest.raises(UserError, match=r"seems to hold stage|--stage is 3, not 1"):

@@ -37,6 +37,8 @@ SETTINGS = {
     "data.max_tiles": 4,
     "depth.mean": 6,
     "depth.sigma": 0.8,
+    "depth.ramp": 0,
+    "train.optimizer": "torch",
     "train.steps": 4,
     "train.global_batch": 4,
     "train.micro_batch_tokens": 128,
