@@ -8,6 +8,7 @@ import pytest
 
 from hive_mega.cli import parse_arguments
 from hive_mega.commands.arguments import read_request
+from hive_mega.config import STAGES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,7 +35,9 @@ def test_a_documented_command_is_accepted(words):
     arguments = parse_arguments(words)
     assert arguments.command == words[0]
     if "recipe" in arguments:
-        read_request(arguments).config()
+        for stage in [arguments.stage] if arguments.stage else STAGES:
+            arguments.stage = stage
+            read_request(arguments).config()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -41,7 +41,7 @@ INGREDIENTS: dict[str, Settings] = {
     "wsd": {"train.schedule": "wsd"},
     "least": {"depth.least": 3},
 }
-OURS = ("muon", "ramp", "identity", "cues")
+OURS = ("muon", "ramp")
 _PAPERS = settings_of(load_config("paper", 3))
 PAPER = {key: _PAPERS[key] for ingredient in INGREDIENTS.values() for key in ingredient}
 SET_HERE = (
