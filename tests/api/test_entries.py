@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from hive_mega import Decoding, Generator, UserError, run_evaluation, run_preprocessing
-from hive_mega.eval import exact_match
+from hive_mega.eval import quiz
 from tests.support.ranks import free_port
 
 
@@ -36,8 +36,8 @@ def test_preprocessing_fits_the_weights_that_a_recipe_file_names(world, tmp_path
 
 
 def test_evaluation_returns_its_report_and_encodes_each_question_once(world, tmp_path, monkeypatch):
-    calls, encode = [], exact_match.stored_prompt
-    monkeypatch.setattr(exact_match, "stored_prompt", lambda *given: calls.append(given) or encode(*given))
+    calls, encode = [], quiz.stored_prompt
+    monkeypatch.setattr(quiz, "stored_prompt", lambda *given: calls.append(given) or encode(*given))
     options = {"input": world.folder / "conversations.json", "limit": 2, "json": tmp_path / "a.json"}
     results = run_evaluation(world.init, depths=np.array([1, 2]), **options)
     assert json.loads(json.dumps(results)) == json.loads((tmp_path / "a.json").read_text())["results"]
