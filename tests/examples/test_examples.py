@@ -32,7 +32,7 @@ def results(folder):
     """Side by side, since each mostly imports libraries on one core."""
     one_test = "tests/kernels/test_kernels.py::test_in_fp8_a_token_does_not_depend_on_its_neighbours"
     commands = {
-        "demo": ("-m", "hive_mega", "demo", "--scale", 0.01),
+        "demo": ("-m", "hive_mega", "demo", "--scale", 0.03),
         "smoke test": (ROOT / "examples" / "smoke_test.py", "--rehearse", "--tests", one_test),
     }
     with ThreadPoolExecutor() as pool:
