@@ -27,9 +27,8 @@ def spare_memory(device: torch.device) -> int:
 def memory_needed(config: BackboneConfig, dtype: torch.dtype, depth: int, tokens: int, room: int) -> int:
     """For a prompt of `tokens` that may grow by `room`. One that will not grow needs no cache."""
     activations = (4 * config.mlp_width + 24 * config.width) * dtype.itemsize
-    kept = (
-        bytes_per_token(config, depth, dtype) + 3 * config.width * dtype.itemsize
-    )  # With `Passes`' buffers.
+    buffers = 3 * config.width * dtype.itemsize  # Those of `Passes`.
+    kept = bytes_per_token(config, depth, dtype) + buffers
     return tokens * activations + ((tokens + room) * kept if room else 0)
 
 

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from hive_mega.data.encoding.records import ASSISTANT, PLACEHOLDER, SYSTEM, USER
+from hive_mega.data.encoding.records import (
+    ASSISTANT,
+    PLACEHOLDER,
+    SYSTEM,
+    USER,
+    Message,
+    put_placeholders_first,
+)
 from hive_mega.errors import UserError
 from hive_mega.generate.decoding import Decoding
 from hive_mega.generate.generator import Generator
@@ -20,14 +27,15 @@ class Chat:
     system: str | None = None
     shows_depth: bool = False
     _waiting: list[str] = field(default_factory=list)  # Images that no message has shown yet.
-    _turns: list[tuple[str, str]] = field(default_factory=list)
+    _turns: list[Message] = field(default_factory=list)
     _images: list[str] = field(default_factory=list)
 
     def say(self, text: str, images: Sequence[str]) -> None:
         """Prints the answer as it grows. A message that is refused or interrupted leaves no trace."""
-        text = f"{PLACEHOLDER}\n" * (len(images) - text.count(PLACEHOLDER)) + text
-        turns = [*self._turns, (USER, text)]
-        system = [(SYSTEM, self.system)] if self.system else []
+        turns = self._turns + put_placeholders_first(
+            [Message(USER, text)], len(images) - text.count(PLACEHOLDER)
+        )
+        system = [Message(SYSTEM, self.system)] if self.system else []
         prompt, shown = self.generator.encode(system + turns, [*self._images, *images]), ""
         for answer in self.generator.growing(prompt, self.decoding):
             print(answer.text[len(shown) :], end="", flush=True)
@@ -38,7 +46,7 @@ class Chat:
             print(
                 f"[{answer.depths[0]} iterations for the prompt, {fmean(answer.depths):.1f} a token{drafts}]"
             )
-        self._turns, self._images = [*turns, (ASSISTANT, shown)], [*self._images, *images]
+        self._turns, self._images = [*turns, Message(ASSISTANT, shown)], [*self._images, *images]
 
     def attach(self, image: str) -> None:
         self.generator.encode("?", [image])  # A bad file is refused now, or no message would get past it.

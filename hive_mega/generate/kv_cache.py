@@ -38,9 +38,13 @@ class KVCache:
         self._last_iteration.index_fill_(0, slots, self.depth - 1)
 
 
+def entry_bytes(config: BackboneConfig, dtype: torch.dtype) -> int:
+    return 2 * config.kv_heads * config.head_dim * dtype.itemsize
+
+
 def bytes_per_token(config: BackboneConfig, depth: int, dtype: torch.dtype) -> int:
     blocks = config.prelude_blocks + depth * config.core_blocks + config.coda_blocks
-    return blocks * 2 * config.kv_heads * config.head_dim * dtype.itemsize
+    return blocks * entry_bytes(config, dtype)
 
 
 @dataclass(frozen=True)

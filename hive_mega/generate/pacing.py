@@ -6,6 +6,7 @@ It reads no clock, so the same call takes the same steps, with the same rounding
 import math
 from typing import NamedTuple
 
+from hive_mega.generate.kv_cache import entry_bytes
 from hive_mega.kernels.decode import StreamedProducts
 from hive_mega.kernels.resident import resident_layers, treats_tokens_alone
 from hive_mega.model.hive import HiveModel
@@ -33,7 +34,7 @@ class Pacing:
         self._device = GPU if weight.is_cuda else COMPILED_CPU if is_streamed else CPU
         self._block_bytes = sum(each.nbytes for each in model.core.parameters()) / len(model.core)
         self._head_bytes = weight.nbytes
-        self._key_bytes = 2 * self._shape.kv_heads * self._shape.head_dim * weight.itemsize
+        self._key_bytes = entry_bytes(self._shape, weight.dtype)
         widest = widest if treats_tokens_alone(model) else 1
         widths = sorted({min(2**power, widest) for power in range(widest.bit_length() + 1)})
         self._tallies = {width: [0.0, 0.0] for width in widths}  # Drafts accepted, and made.

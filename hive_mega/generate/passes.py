@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,13 +18,19 @@ from hive_mega.model.hive import HiveModel
 SHORTEST_HISTORY = 128  # In a CUDA graph.
 
 
-@dataclass(eq=False)
+class Draft(NamedTuple):
+    id: int
+    width: int  # Of the wavefront, when it was made.
+
+
+@dataclass
 class Token:
     sequence: int
     id: int
     position: int
     done: int = 0  # Iterations.
     has_left: bool = False
+    draft: Draft | None = None  # Of its successor.
 
 
 @dataclass(frozen=True)

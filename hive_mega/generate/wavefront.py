@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from torch import Tensor
 from hive_mega.generate.batch import Batch
 from hive_mega.generate.decoding import Decoding
 from hive_mega.generate.pacing import Pacing
-from hive_mega.generate.passes import Passes, Token
+from hive_mega.generate.passes import Draft, Passes, Token
 
 # From tokens and their hidden states to their successors. The first so many are final; the others are drafts.
 Pick = Callable[[Sequence[Token], Tensor, int], list[int]]
@@ -31,11 +30,6 @@ class Successor(NamedTuple):
     was_drafted: bool | None = None  # None if no draft was made.
 
 
-class _Draft(NamedTuple):
-    id: int
-    width: int  # Of the wavefront, when it was made.
-
-
 class Wavefront:
     def __init__(self, batch: Batch, decoding: Decoding, pick: Pick, stop_ids: Collection[int]) -> None:
         self._batch, self._pick, self._stop_ids = batch, pick, stop_ids
@@ -43,7 +37,6 @@ class Wavefront:
         self._pacing = Pacing(batch.model, decoding.wavefront)
         self._lengths = list(batch.lengths)
         self._flights: dict[int, deque[Token]] = {}  # By sequence, oldest first.
-        self._drafts = WeakKeyDictionary[Token, _Draft]()  # Of each one's successor.
 
     def start(self) -> list[Successor]:
         """Each prompt's first token."""
@@ -54,7 +47,7 @@ class Wavefront:
         return [*map(Successor, range(len(last)), ids, depths)]
 
     def advance(self, newest: Sequence[Successor], ended: Collection[int]) -> list[Successor]:
-        """From the tokens that some sequences have just got, the next of some. None once all have ended."""
+        """From the tokens that some sequences have just got, the next of some. Empty once all end."""
         for successor in newest:
             self._pacing.note_depth(successor.depth)
             if successor.sequence in ended:
@@ -93,17 +86,17 @@ class Wavefront:
             return []
         ids = self._pick(read, self._passes.read_out(read), len(oldest))
         for token, draft in zip(drafting, ids[len(oldest) :], strict=True):
-            self._drafts[token] = _Draft(draft, width)
+            token.draft = Draft(draft, width)
             if draft not in self._stop_ids:
                 self._flights[token.sequence].append(Token(token.sequence, draft, token.position + 1))
         return [*map(self._verified, oldest, ids)]
 
     def _may_draft(self, token: Token) -> bool:
         first, end = self._batch.first_slots[token.sequence : token.sequence + 2]
-        return token not in self._drafts and first + token.position + 1 < end
+        return not token.draft and first + token.position + 1 < end
 
     def _verified(self, token: Token, successor: int) -> Successor:
-        draft = self._drafts.pop(token, None)
+        draft = token.draft
         was_drafted = None if draft is None else draft.id == successor
         self._pacing.note_token(len(self._flights), draft.width if draft else 1, bool(was_drafted))
         return Successor(token.sequence, successor, token.done, was_drafted)
