@@ -1,6 +1,6 @@
 """The models that are compared, the tasks, and the sizes. `verdicts.py` has what counts as support."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,10 @@ FLAT, UNROLLED, LOOPED, HIVE = "depth-1", "unrolled", "no-cues", "HIVE"
 CHAINS, DETAILS, OWN = "chains", "details", "own"
 # A rate that stays level shows a plateau; under a falling one every run ends flat.
 TRAINING = {"train.optimizer": "muon", "train.schedule": "wsd", "depth.ramp": 0, "model.vision.cues": "once"}
+# Blocks around the loop, or an encoder that learns, would follow the chains without it.
+ONLY_THE_CORE = {f"model.backbone.{part}_blocks": int(part == "core") for part in ("prelude", "core", "coda")}
+FROZEN_ENCODER = {"train.parts": "all_but_encoder"}
+NARROW = {"model.backbone.width": 64, "model.backbone.heads": 4, "model.backbone.mlp_width": 128}
 
 
 class Arm(NamedTuple):
@@ -30,11 +34,11 @@ ARMS = {CHAINS: RECURRENCE, DETAILS: CUES, OWN: tuple(dict.fromkeys(CUES + RECUR
 
 
 def model_settings(model: str, looped: Config) -> Settings:
-    """What sets it apart from HIVE. An adapter that starts as the identity hinders a model without a loop."""
+    """What sets it apart from HIVE."""
     if model in (HIVE, LOOPED):
         return {} if model == HIVE else {"model.vision.taps": []}
     blocks = looped.model.backbone.core_blocks * (looped.usual_depth if model == UNROLLED else 1)
-    flat = {"depth.fixed": 1, "depth.least": 1, "model.fresh_adapter": "random", "model.vision.taps": []}
+    flat = {"depth.fixed": 1, "depth.least": 1, "model.vision.taps": []}
     return flat | {"model.backbone.core_blocks": blocks}
 
 
@@ -49,18 +53,25 @@ class Size:
     settings: Settings
     # These fit the model to the scenes, so a user's data goes without.
     scene_settings: Settings = field(default_factory=dict)
+    chain_settings: Settings = field(default_factory=dict)
 
 
 SIZES = {
     "cpu": Size(
         recipe="tiny",
         batch=32,
-        steps={CHAINS: (20, 400, 2000), DETAILS: (20, 300, 500), OWN: (20, 700, 1100)},
+        steps={CHAINS: (10, 300, 2000), DETAILS: (10, 300, 600), OWN: (20, 700, 1100)},
         test_depths=(1, 2, 3, 4, 8, 16),
         exit_limit=32,
-        chains=SMALL_CHAINS,
-        settings={"train.lr": 1.5e-3, "model.fresh_adapter": "identity", "depth.least": 3},
-        scene_settings=SMALL_TILES | {"model.backbone.core_blocks": 1},
+        # The tested chains are equally long, or their lengths would tell which end belongs to a start.
+        chains=replace(
+            SMALL_CHAINS,
+            tested=(3, 3, 3),
+            trained=((2, 2), (2, 2, 2), (2, 2, 2, 2), (3, 2), (3, 3), (3, 3, 2), *2 * [(3, 3, 3)]),
+        ),
+        settings={"train.lr": 1.5e-3},
+        scene_settings=SMALL_TILES | ONLY_THE_CORE | NARROW | {"train.lr": 3e-3, "train.vision_lr_factor": 1},
+        chain_settings=FROZEN_ENCODER | {"model.vision.blocks": 1, "model.vision.taps": [1]},
     ),
     "gpu": Size(
         recipe=str(Path(__file__).parents[1] / "from_scratch.yaml"),
@@ -71,10 +82,11 @@ SIZES = {
         chains=Chains(
             cell=56,
             dot=10,
-            tested=(6, 4, 2),
-            trained=((2, 2, 2, 2), (3, 3, 2, 2), (4, 3, 3, 2), (4, 4, 4), (5, 4, 3), *3 * [(6, 4, 2)]),
+            tested=(4, 4, 4),
+            trained=((2, 2), (2, 2, 2, 2), (3, 3), (3, 3, 3, 3), (4, 3, 2), (4, 4), *2 * [(4, 4, 4)]),
         ),
-        settings={"model.fresh_adapter": "identity", "depth.least": 3},
-        scene_settings={"model.backbone.prelude_blocks": 1, "model.backbone.core_blocks": 1},
+        settings={},
+        scene_settings=ONLY_THE_CORE | {"train.vision_lr_factor": 1},
+        chain_settings=FROZEN_ENCODER,
     ),
 }

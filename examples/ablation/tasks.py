@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from random import Random
 from typing import Any, NamedTuple
 
 from design import CHAINS, DETAILS, Settings, Size
 from forgetting import make_encoder
 from hive_mega.config import Request
+from hive_mega.demo.chains import Scene
 from hive_mega.demo.conversations import Draw, write_scenes
 
 HELD_OUT_SCENES = 300  # In each file.
+SHARE_LIKE_EXAM = 0.25
 MOST_SCENES = 100_000  # Of each kind; longer runs see them again.
 
 
@@ -28,7 +31,7 @@ class Task(NamedTuple):
 def drawn_tasks(size: Size, settings: Settings, folder: Path, scale: float) -> list[Task]:
     chains, settings = size.chains, size.scene_settings | settings
 
-    def task(name: str, question: Draw, exams: dict[str, Draw], **more: Any) -> Task:
+    def task(name: str, question: Draw, exams: dict[str, Draw], own: Settings, **more: Any) -> Task:
         def write(draft: Path) -> None:
             for kind, draw, steps in zip(
                 kinds, (chains.caption, question), size.steps[name][1:], strict=True
@@ -40,15 +43,23 @@ def drawn_tasks(size: Size, settings: Settings, folder: Path, scale: float) -> l
         kinds, scenes = ("captions.json", "questions.json"), folder / name / "scenes"
         _make_once(scenes, write)
         held_out = [scenes / "held-out" / exam for exam in exams]
-        return Task(name, [scenes / kinds[0]], [scenes / kinds[1]], held_out, held_out[-1:], settings, **more)
+        return Task(
+            name, [scenes / kinds[0]], [scenes / kinds[1]], held_out, held_out[-1:], settings | own, **more
+        )
+
+    def following(chance: Random) -> Scene:
+        """Some ask for one chain of a whole scene, or a model would fail the exam for its form."""
+        if chance.random() < SHARE_LIKE_EXAM:
+            return chains.exam(chance.randrange(1, max(chains.tested)), chance)
+        return chains.question(chance)
 
     vision = Request.parse(size.recipe, 1, settings=settings).config().model.vision
     encoder = folder / DETAILS / "encoder"
     _make_once(encoder, partial(make_encoder, like=vision, chains=chains, scale=min(scale, 1)))
     hops = {f"{count}-hop.json": partial(chains.exam, count) for count in range(1, max(chains.tested))}
     return [
-        task(CHAINS, chains.question, {**hops}),
-        task(DETAILS, chains.detail, {"one-dot.json": partial(chains.detail, most=1)}, encoder=encoder),
+        task(CHAINS, following, {**hops}, size.chain_settings),
+        task(DETAILS, chains.detail, {"one-dot.json": partial(chains.detail, most=1)}, {}, encoder=encoder),
     ]
 
 

@@ -168,7 +168,7 @@ def test_the_probed_encoder_is_the_one_that_hive_ends_with(finished):
 @pytest.mark.long
 def test_it_writes_the_tables_and_the_figures(finished):
     chains = json.loads((finished / "results.json").read_bytes())["chains"]
-    assert list(chains["no-cues"][0]["accuracy"]) == ["all", "1-hop.json", "2-hop.json", "3-hop.json"]
+    assert list(chains["no-cues"][0]["accuracy"]) == ["all", "1-hop.json", "2-hop.json"]
     flat, looped, longer = (chains[arm][0]["teraflop"] for arm in ("depth-1", "no-cues", "depth-1-longer"))
     assert flat < looped and longer > 0.95 * looped
     assert (finished / "results.md").read_text().count("**undecided**: it takes 3 seeds") == 4
