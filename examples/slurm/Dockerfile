@@ -16,7 +16,7 @@ COPY hive_mega /src/hive_mega
 
 ENV UV_PYTHON_INSTALL_DIR=/opt/python PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 RUN uv venv --seed --python "$(cat /src/.python-version)" /opt/venv \
-    && pip install /src ninja setuptools wheel \
+    && pip install '/src[eval,stores,wandb]' ninja setuptools wheel \
     && pip install --no-deps mosaicml-streaming==0.13.0
 
 # For H100s and H200s.

@@ -9,7 +9,7 @@ shift 3
 trap "" USR1 TERM
 
 # On a shared file system, the nodes' compilers would wait for each other's locks.
-cache=${SLURM_TMPDIR:-/tmp}/hive-mega-compiled-$UID
+cache=${SLURM_TMPDIR:-/tmp}/hive-mega-compiled-${SLURM_JOB_UID:-$UID} # In a container all users may be root.
 mkdir -m 700 "$cache" 2>/dev/null || true
 if [[ ! -O $cache || -L $cache ]]; then
   echo "error: $cache cannot be made, or belongs to another user" >&2

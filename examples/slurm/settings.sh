@@ -15,18 +15,18 @@ IMAGES=([1]=/data/images [2]=/data/images [3]=/data/images)
 # More words for one stage's `hive-mega preprocess`, such as --input A B, or --exclude '*speech*'.
 MORE_INPUT_1=() MORE_INPUT_2=() MORE_INPUT_3=()
 # In place of those, data that is preprocessed already, as in ([1]=s3://bucket/stage1 [3]=/data/stage3).
-DATA=()
+PREPROCESSED=()
 
 RECIPE=paper # Or a YAML file of your own; a relative path starts beside this file.
 SETTINGS=() # KEY=VALUE words for all stages, such as precision=fp8.
 
 # After stage 3. Empty queues no such job.
 EXPORT=() # Options of `hive-mega export`, such as --precision bf16.
-EVAL=() # Options of `hive-mega eval`, such as --tasks paper --compile, or --input /data/test.json.
+EVAL=() # Options of `hive-mega eval`, such as --input /data/test.json, or with the eval extra --tasks paper.
 
 # Each job and submit.sh start with this, outside any container.
 set_up() {
-  : # module load cuda/13.0 gcc/13
+  : # module load cuda/13.2 gcc/13
 }
 
 # Your site. Where one is empty, Slurm or the job script decides.
@@ -34,6 +34,7 @@ QOS=
 TRAIN_TIME= # Of one job. It requeues itself until its stage has finished.
 RANKS_PER_NODE=8
 GRES= # Such as gpu:h100:8, in place of --gpus-per-node.
+EVAL_TIME= # An evaluation that meets its limit starts anew.
 PREPROCESS_PARTITION= # For preprocessing and the export, which need no GPU; these two default to those above.
 PREPROCESS_QOS=
 PREPROCESS_TIME=

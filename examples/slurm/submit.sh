@@ -51,7 +51,23 @@ if [[ $action == status ]]; then
   (cd "$WORK/runs" && hive-mega status stage1 stage2 stage3)
   queued
   exit
-elif [[ $action == submit ]]; then
+fi
+
+# A slip in these would show only after the last stage.
+check_words() { python -c 'import sys, hive_mega.cli as cli; cli.parse_arguments(sys.argv[1:])' "$@"; }
+[[ -z ${EXPORT[*]} ]] || check_words export RUN --output DIR "${EXPORT[@]}" || fail "that is in EXPORT"
+[[ -z ${EVAL[*]} ]] || check_words eval RUN "${EVAL[@]}" || fail "that is in EVAL"
+if [[ " ${EVAL[*]}" == *" --tasks"* && -z $CONTAINER && $action == submit ]]; then
+  python -m pip show --quiet lmms-eval || fail "EVAL's --tasks needs: pip install -e '.[eval]'"
+fi
+if [[ $GRES =~ ^gpu:([^,]*:)?([0-9]+)$ ]] && ((BASH_REMATCH[2] != RANKS_PER_NODE)); then
+  fail "GRES=$GRES does not give a GPU to each of RANKS_PER_NODE=$RANKS_PER_NODE"
+fi
+for source in "${PREPROCESSED[@]}"; do
+  [[ $source != /* || $source == *[,@]* || -d $source ]] || fail "$source, in PREPROCESSED, is not a folder"
+done
+
+if [[ $action == submit ]]; then
   waiting=$(queued)
   [[ -z $waiting ]] || fail "these jobs of this rerun are still queued; wait, or scancel them:"$'\n'"$waiting"
   hive-mega fetch --recipe "$RECIPE" --stage 1 "${SETTINGS[@]}"
@@ -63,7 +79,6 @@ on_gpus=(${PARTITION:+"--partition=$PARTITION"} ${QOS:+"--qos=$QOS"} ${GRES:+"--
 for word in "${TRAIN_OPTIONS[@]}"; do
   if [[ -z $GRES || $word != --gpus-per-node=* ]]; then on_gpus+=("$word"); fi
 done
-time_limit=(${TRAIN_TIME:+"--time=$TRAIN_TIME"})
 partition=${PREPROCESS_PARTITION:-$PARTITION} qos=${PREPROCESS_QOS:-$QOS}
 on_cpus=(${partition:+"--partition=$partition"} ${qos:+"--qos=$qos"} ${PREPROCESS_TIME:+"--time=$PREPROCESS_TIME"}
   "${PREPROCESS_OPTIONS[@]}")
@@ -72,7 +87,7 @@ first_data="" previous="" last=""
 for stage in 1 2 3; do
   if [[ -e $(run_of $stage)/finished ]]; then continue; fi
   data=""
-  if [[ -z ${DATA[stage]:-} && ! -e $(data_of $stage)/hive-dataset.json ]]; then
+  if [[ -z ${PREPROCESSED[stage]:-} && ! -e $(data_of $stage)/hive-dataset.json ]]; then
     parts=$(submit encode$stage "$first_data" --array="0-$((PREPROCESS_TASKS - 1))" "${on_cpus[@]}" \
       "$jobs/preprocess.sbatch" $stage)
     data=$(submit merge$stage "$parts" "${on_cpus[@]}" "$jobs/preprocess.sbatch" $stage)
@@ -81,13 +96,13 @@ for stage in 1 2 3; do
   if [[ -z $previous ]]; then
     previous=$(submit preflight "$data" --nodes="$NODES" "${on_gpus[@]}" "$jobs/preflight.sbatch" $stage)
   fi
-  previous=$(submit stage$stage "$previous $data" --nodes="$NODES" "${time_limit[@]}" "${on_gpus[@]}" \
+  previous=$(submit stage$stage "$previous $data" --nodes="$NODES" ${TRAIN_TIME:+"--time=$TRAIN_TIME"} "${on_gpus[@]}" \
     "$jobs/train.sbatch" $stage)
 done
-if ((${#EXPORT[@]})) && [[ ! -e $WORK/export ]]; then
+if [[ -n ${EXPORT[*]} && ! -e $WORK/export ]]; then
   last=$(submit export "$previous" "${on_cpus[@]}" "$jobs/export.sbatch")
 fi
-if ((${#EVAL[@]})) && [[ ! -e $WORK/scores.json ]]; then
-  last=$(submit eval "$previous" "${time_limit[@]}" "${on_gpus[@]}" --nodes=1 "$jobs/eval.sbatch")
+if [[ -n ${EVAL[*]} && ! -e $WORK/scores.json ]]; then
+  last=$(submit eval "$previous" ${EVAL_TIME:+"--time=$EVAL_TIME"} "${on_gpus[@]}" --nodes=1 "$jobs/eval.sbatch")
 fi
 if [[ -z $previous$last ]]; then echo "all three stages have finished"; fi

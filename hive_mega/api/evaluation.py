@@ -50,7 +50,7 @@ def run_evaluation(
         stack.enter_context(sharing_ends())
         if launch.ranks > 1:
             join_ranks(stack.enter_context(RaisingWatchdog(launch)).group_store())
-        exams, results = open_exams(given), []
+        exams, results = open_exams(given, report), []
         if html and not isinstance(exams[0], Quiz):
             raise UserError("--page shows questions, and the input is plain text")
         generator = Generator.with_options(model, given)

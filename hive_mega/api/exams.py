@@ -35,10 +35,10 @@ ONLY_WITH = {
 }
 
 
-def open_exams(options: ExamOptions) -> list[Exam]:
+def open_exams(options: ExamOptions, output: Path | None = None) -> list[Exam]:
     _check_idle_options(options)
     if not options.tasks:
-        return _own_exams(options)
+        return _own_exams(options, output)
     names = expand_suite(options.tasks, options.judge)
     tasks = Tasks(names, options.include_path, options.log_dir or LOG_DIR, options.limit)
     if SUITE in options.tasks and not options.judge:
@@ -46,8 +46,8 @@ def open_exams(options: ExamOptions) -> list[Exam]:
     return [tasks]
 
 
-def _own_exams(options: ExamOptions) -> list[Exam]:
-    sources, inputs = options.sources, find_inputs(options, for_testing=True)
+def _own_exams(options: ExamOptions, output: Path | None) -> list[Exam]:
+    sources, inputs = options.sources, _inputs_beside(output, options)
     tests = read_test_set(inputs.files, options.limit, options.by)
     _report_reading(inputs, tests.unused_fields)
     name = Path(sources[0][0]).stem + (f" and {len(sources) - 1} more" if sources[1:] else "")
@@ -69,9 +69,9 @@ def _own_exams(options: ExamOptions) -> list[Exam]:
     return exams
 
 
-def open_prompts(options: ReadingOptions, system: str | None) -> list[Question | Skipped]:
+def open_prompts(options: ReadingOptions, system: str | None, output: Path) -> list[Question | Skipped]:
     """`system` is for the rows that bring none."""
-    inputs = find_inputs(options, for_testing=True)
+    inputs = _inputs_beside(output, options)
     prompts, unused = read_prompts(inputs.files)
     _report_reading(inputs, unused)
     skipped = [each for each in prompts if isinstance(each, Skipped)]
@@ -80,6 +80,16 @@ def open_prompts(options: ReadingOptions, system: str | None) -> list[Question |
         if system and isinstance(prompt, Question) and SYSTEM not in dict(prompt.messages):
             prompt.messages.insert(0, Message(SYSTEM, system))
     return prompts
+
+
+def _inputs_beside(output: Path | None, options: ReadingOptions) -> Inputs:
+    """An earlier call may have written it into an input's folder."""
+    inputs, written = find_inputs(options, for_testing=True), output and output.resolve()
+    own = (place for place, file in enumerate(inputs.files) if file.path.resolve() == written)
+    inputs.pass_over(dict.fromkeys(own, "the output"))
+    if not inputs.files:
+        raise UserError(f"{output} is the input too; choose another --output")
+    return inputs
 
 
 def _report_reading(inputs: Inputs, unused_fields: Counter[str]) -> None:

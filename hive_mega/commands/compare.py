@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     from hive_mega.eval.results import is_loss
 
     reports = [read_report(path) for path in (arguments.first, arguments.second) if path]
-    if not (comparisons := [compare(*pair) for pair in pairs_to_compare(*reports)]):
+    if not (comparisons := [*filter(None, (compare(*pair) for pair in pairs_to_compare(*reports)))]):
         raise UserError(
             "there is nothing to compare: that takes two reports with a metric in common, or two depths"
         )

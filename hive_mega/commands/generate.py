@@ -60,8 +60,10 @@ def _answer_file(arguments: argparse.Namespace, decoding: Decoding, options: Mod
     from hive_mega.generate.generator import Generator
 
     join_ranks()
-    prompts = open_prompts(ReadingOptions.checked(**options_for(ReadingOptions, arguments)), arguments.system)
-    answer_into(arguments.output, prompts, Generator.with_options(arguments.model, options), decoding)
+    reading = ReadingOptions.checked(**options_for(ReadingOptions, arguments))
+    prompts = open_prompts(reading, arguments.system, arguments.output)
+    generator = Generator.with_options(arguments.model, options)
+    answer_into(arguments.output, prompts, generator, decoding, reading.max_skipped)
 
 
 def _converse(arguments: argparse.Namespace, decoding: Decoding, options: ModelOptions) -> None:

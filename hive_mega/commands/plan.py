@@ -120,6 +120,11 @@ def _requests(arguments: argparse.Namespace) -> list[Request]:
     stated = [key for key in requests[0].given if key.startswith("plan.")]
     if stated and all(each.setting("data.train") for each in requests):
         log.warning("no effect, since the data is given: %s", ", ".join(stated))
+    if "data.max_tiles" in requests[0].given:
+        log.warning("no effect, since the data or plan.tiles decides: data.max_tiles")
+    chosen = [key for key in ("parallel.tensor", "parallel.pipeline") if key in requests[0].given]
+    if chosen and not arguments.timeline:
+        log.warning("no effect, since the plan chooses the layout: %s", ", ".join(chosen))
     return requests
 
 
@@ -189,6 +194,8 @@ def _print_layouts(arguments: argparse.Namespace, plan: "StagePlan") -> None:
         ]
         for each in plan.ranked
     ]
+    if plan.best.savings:
+        print(f"\nWithout {' '.join(_words(plan.best.savings))}:", end="")
     print(f"\n{_table(rows, LAYOUT_COLUMNS)}\n\n{_launch_command(arguments, plan)}")
 
 

@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     for folder in arguments.runs:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder")
-        inner = [] if is_run(folder) else sorted(filter(is_run, folder.iterdir()))
+        inner = [] if is_run(folder) else sorted(filter(is_run, [*folder.glob("*"), *folder.glob("runs/*")]))
         statuses += map(read_status, inner or [folder])
     if arguments.json:
         return print(json.dumps({"runs": statuses}, indent=1))

@@ -64,7 +64,9 @@ class Request:
 
     def config(self, inherited: Mapping[str, Any] | None = None) -> Config:
         """What weights or a run's past dictate beats the recipe, and the user beats both."""
-        return config_from({**self._from_recipe, **(inherited or {}), **self.given})
+        is_fixed = self.given.get("depth.fixed") and not self.recipe.is_own  # Then for the whole run.
+        recipe = self._from_recipe | ({"depth.ramp": 0} if is_fixed else {})
+        return config_from({**recipe, **(inherited or {}), **self.given})
 
     def outline(self) -> Config:
         """Before pretrained weights are opened: the user's tiles and taps need fit only their encoder."""

@@ -1,6 +1,7 @@
 """Two models, or two depths, compared question by question."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from hive_mega.errors import UserError
 from hive_mega.eval.results import Result, depth_label, is_loss
 from hive_mega.eval.statistics import chance_of_difference, estimate_mean
 from hive_mega.eval.summary import marks_of
+
+log = logging.getLogger(__name__)
 
 
 def read_report(path: Path) -> list[Result]:
@@ -39,14 +42,15 @@ def pairs_to_compare(
         yield from [pair for pair in pairs if len({*map(depth_label, pair)}) == 1] or pairs
 
 
-def compare(first: Result, second: Result) -> dict[str, Any]:
+def compare(first: Result, second: Result) -> dict[str, Any] | None:
     """The second less the first, on the questions that both have."""
     ours, theirs = _by_question(first), _by_question(second)
     if not (shared := [key for key in ours if key in theirs]):
         raise UserError(f"{first['task']} and {second['task']} have no question in common")
     before, after = (marks_of([side[key] for key in shared]) for side in (ours, theirs))
     if any(old.weight != new.weight for old, new in zip(before, after, strict=True)):
-        raise UserError("the two models spell the answers in other tokens, so their losses do not compare")
+        log.warning("the two models spell the answers in other tokens, so their losses do not compare")
+        return None
     differences = [old._replace(score=new.score - old.score) for old, new in zip(before, after, strict=True)]
     gains = [-each.score if is_loss(first["metric"]) else each.score for each in differences]
     difference, interval = estimate_mean(differences)

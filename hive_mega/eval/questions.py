@@ -76,6 +76,8 @@ def read_test_set(files: Sequence[InputFile], limit: int | None = None, by: Sequ
         if limit and len(tests.questions) + len(tests.passages) >= limit:
             del tests.questions[limit - len(tests.passages) :]
             break
+    if by and not tests.questions and tests.passages:
+        raise UserError("--by is for questions, and the input is plain text")
     for name in by:
         if all(question.fields[name] == [NO_VALUE] for question in tests.questions):
             raise UserError(f"--by names {name}, which no question's row has")

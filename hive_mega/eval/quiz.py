@@ -57,12 +57,13 @@ class Quiz:
         replies = self._replies(generator, encoded, [each.changed(max_new_tokens=limit) for each in sweep])
         by_decoding = [*zip(*gather_all(replies), strict=True)]
         units: dict[Any, int] = {}
+        images = {each.place: tuple(each.images) for each in self.asked}  # All of its conversation's.
         entries = [
             {
                 "place": each.place,
                 "question": each.text,
                 "expected": each.expected,
-                "unit": units.setdefault(tuple(each.images) or each.place, len(units)),
+                "unit": units.setdefault(images[each.place] or each.place, len(units)),
                 **({"fields": each.fields} if each.fields else {}),
             }
             for each in self.asked

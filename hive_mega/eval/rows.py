@@ -11,7 +11,7 @@ from hive_mega.data.encoding.faults import BadRecord
 from hive_mega.data.encoding.records import Document, Record, as_text
 from hive_mega.data.reading.fields import Columns, Fields
 from hive_mega.data.reading.input_file import InputFile
-from hive_mega.data.reading.leftovers import IDENTIFIER
+from hive_mega.data.reading.leftovers import IDENTIFIER, VERDICTS
 from hive_mega.data.reading.rows import CONVERSATIONS
 from hive_mega.data.reading.turns import ANSWERS, QUESTIONS, is_texts, parsed_cell
 
@@ -59,7 +59,9 @@ def values_of(row: Any, names: Sequence[str]) -> dict[str, list[str]]:
 def identifiers_of(row: Any) -> dict[str, str | int]:
     pairs = row.items() if isinstance(row, dict) else ()
     return {
-        name: each for name, each in pairs if IDENTIFIER.fullmatch(name.lower()) and type(each) in (str, int)
+        name: each
+        for name, each in pairs
+        if IDENTIFIER.fullmatch(name.replace("Id", "_id").lower()) and type(each) in (str, int)
     }
 
 
@@ -68,6 +70,7 @@ def unanswered_record(file: InputFile, row: Any) -> Record | Document:
     row = {"messages": row} if isinstance(row, list) else row
     if not isinstance(row, dict):
         return file.record(row)
+    row = {key: row[key] for key in row if str(key).strip().lower() not in VERDICTS}  # Nothing is learned.
     fields, columns = Fields(row), file.columns
     names = dict(zip(row, fields.names, strict=True))
     if not (

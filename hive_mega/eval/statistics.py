@@ -26,7 +26,10 @@ def estimate_share(marks: Sequence[Mark]) -> Estimate:
     """Wilson's interval, for as many independent questions as would give the same variance."""
     share, variance, units = _mean_and_variance(marks)
     count = min(len(marks), share * (1 - share) / variance) if variance > 1e-18 else units
-    spread = stats.norm.ppf((1 + CONFIDENCE) / 2) ** 2 / count
+    quantile = stats.norm.ppf((1 + CONFIDENCE) / 2)
+    if 1 < units < len(marks):  # Few units tell that variance badly; Korn and Graubard's correction.
+        count = max(min(count, units), count * (quantile / stats.t.ppf((1 + CONFIDENCE) / 2, units - 1)) ** 2)
+    spread = quantile**2 / count
     middle = (share + spread / 2) / (1 + spread)
     half = math.sqrt(spread * (share * (1 - share) + spread / 4)) / (1 + spread)
     return Estimate(share, (max(0.0, float(middle - half)), min(1.0, float(middle + half))))

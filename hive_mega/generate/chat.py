@@ -77,7 +77,7 @@ class Chat:
             case []:
                 pass
             case ["/image", name]:
-                self.attach(name.strip("'\""))  # As a terminal pastes a file that is dropped on it.
+                self.attach(name.strip("'\"").replace("\\ ", " "))  # As a terminal pastes a file.
             case ["/depth", depth]:
                 self.decoding = self.decoding.changed(depth=depth)
             case ["/new"]:

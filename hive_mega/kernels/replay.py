@@ -7,6 +7,8 @@ from threading import Lock
 
 import torch
 
+POOL_BYTES = 2**32  # More than the temporaries of a graph.
+
 
 class Replayed:
     """`work` reads and writes only tensors that outlive it, and never waits for the GPU.
@@ -38,6 +40,10 @@ class _Recorder:
 
     def record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """`torch.cuda.graph` would wait for the GPU and empty the allocator's cache each time."""
+        if (
+            torch.cuda.mem_get_info(self.stream.device)[0] < POOL_BYTES
+        ):  # It cannot be emptied while recording.
+            torch.cuda.empty_cache()
         graph = torch.cuda.CUDAGraph()
         with self.lock, torch.cuda.stream(self.stream):
             pool = self.latest.pool() if self.latest else None

@@ -1,6 +1,7 @@
 """The rates that examples/smoke_test.py has measured, in place of the estimated ones."""
 
 import json
+import logging
 import math
 import re
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from hive_mega.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class SmokeReport:
                 if (stage := re.match(r"stage (\d)", check["name"])) and (figures := check["figures"]):
                     ours, device = figures["hive_mega"], str(figures["device"])
                     share = ours["compute_tflops"] / ours["estimated_compute_tflops"]
+                    if faults := check.get("faults"):
+                        log.warning("in %s, %s had a fault: %s", path, check["name"], faults[0])
                     if 0 < share < math.inf:
                         shares[int(stage[1]), figures["precision"]] = share
         except (ValueError, KeyError, TypeError, ZeroDivisionError):

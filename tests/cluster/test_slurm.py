@@ -97,7 +97,7 @@ def test_a_rerun_survives_signals_and_equals_an_unbroken_one(world, work, stored
         QOS=normal TRAIN_TIME=1:00:00 GRES=gpu:1 PREPROCESS_PARTITION=small PREPROCESS_TIME=30
         TRAIN_OPTIONS=(--gpus-per-node=8) NETWORK=(GLOO_SOCKET_IFNAME=lo) HOST_SUFFIX=-ib
         export GLOO_SOCKET_IFNAME=no-such-interface
-        DATA=([2]={stored}) MORE_INPUT_1=(--tokenizer {world.data})
+        PREPROCESSED=([2]={stored}) MORE_INPUT_1=(--tokenizer {world.data})
         EXPORT=(--precision bf16) EVAL=(--input {world.folder}/conversations.json --limit 4 --depths 2)
     """
     if image := os.environ.get("HIVE_TEST_IMAGE"):

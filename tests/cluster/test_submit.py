@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ JOBS = Path(__file__).parents[2] / "examples" / "slurm"
 
 
 def dry_run(folder, edits):
+    edits = f"VENV={shlex.quote(sys.prefix)}\n{edits}"
     settings = folder / "settings.sh"
     settings.write_text(
         f"{(JOBS / 'settings.sh').read_text()}\nWORK={shlex.quote(str(folder / 'my work'))}\n{edits}"
@@ -24,7 +26,9 @@ def test_a_dry_run_prints_the_jobs_that_are_left_and_changes_nothing(tmp_path):
     site = (
         "ACCOUNT= QOS=long GRES=gpu:h100:8 TRAIN_TIME=4:00:00 PREPROCESS_PARTITION=cpu PREPROCESS_QOS=short"
     )
-    done = dry_run(tmp_path, f"{site} DATA=([2]=s3://a/b) EXPORT=(--precision bf16) EVAL=(--tasks paper)")
+    done = dry_run(
+        tmp_path, f"{site} PREPROCESSED=([2]=s3://a/b) EXPORT=(--precision bf16) EVAL=(--tasks paper)"
+    )
     commands = [
         dict(word.partition("=")[::2] for word in shlex.split(line)) for line in done.stdout.splitlines()
     ]
@@ -43,13 +47,16 @@ def test_a_dry_run_prints_the_jobs_that_are_left_and_changes_nothing(tmp_path):
     ("edits", "complaint"),
     [
         ("CONTAINER=docker CONTAINER_IMAGE=a", "must be pyxis"),
+        ("PREPROCESSED=(s3://a/1 s3://a/2)", "needs its stage"),
+        ("PREPROCESSED=([1]=/no/such/data)", "is not a folder"),
+        ("EVAL=(--taks paper)", "that is in EVAL"),
+        ("GRES=gpu:h100:4", "RANKS_PER_NODE=8"),
+        ("set_up() { false; }", "set_up ended with status 1"),
         ("CONTAINER=pyxis", "needs a CONTAINER_IMAGE"),
         ("MOUNTS=(/data)", "need CONTAINER="),
         ("CONTAINER=pyxis CONTAINER_IMAGE=a MOUNTS=(/a,b)", "cannot be mounted"),
     ],
 )
-def test_container_settings_that_cannot_work_are_refused_before_anything_is_queued(
-    tmp_path, edits, complaint
-):
+def test_settings_that_cannot_work_are_refused_before_anything_is_queued(tmp_path, edits, complaint):
     done = dry_run(tmp_path, edits)
     assert done.returncode and complaint in done.stderr and not done.stdout

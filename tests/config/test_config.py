@@ -95,3 +95,8 @@ def test_the_settings_page_is_current():
 
     page = Path(__file__).parents[2] / "docs" / "settings.md"
     assert page.read_text(encoding="utf-8") == render(), "run python tools/settings_page.py"
+
+
+def test_a_fixed_depth_turns_a_shipped_recipes_ramp_off_and_not_the_users():
+    given = ([], ["depth.fixed=8"], ["depth.fixed=8", "depth.ramp=0.5"])
+    assert [load_config("tiny", 3, None, each).depth.ramp for each in given] == [0.75, 0, 0.5]

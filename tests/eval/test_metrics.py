@@ -55,6 +55,19 @@ NUMBERS = [
         ("B", "B", "Which curve?\nA. B\nB. A", 1),
         ("", "B", OPTIONS, 0),
         ("Paris", "paris.", "", 1),
+        *((a, b, "", 0) for a, b in (("A dog", "A cat"), ("25°C", "30°C"), ("Hepatitis B", "Vitamin B"))),
+        *(
+            (answer, "B", OPTIONS, 1)
+            for answer in ("A cat.", "B, cat", "B.cat", "Option B is correct", "It is a cat.")
+        ),
+        *(
+            (answer, "B", OPTIONS, 1)
+            for answer in ("The answer is b", "It is B, not A.", "<answer>B</answer>")
+        ),
+        ("**Answer**: B because it purrs", "B", OPTIONS, 1),
+        ("A cat or a dog", "B", OPTIONS, 0),
+        ("cat", "B", "Which? A. dog, B. cat, C. cow", 1),
+        ("John F. Kennedy", "A", "Who?\nA. John F. Kennedy\nB. Nixon", 1),
     ],
 )
 def test_an_option_counts_by_its_letter_or_its_text(answer, expected, question, score):
@@ -107,13 +120,19 @@ def test_independent_questions_get_wilsons_interval(right, count):
     assert estimate_share(marks * 5).interval == pytest.approx(expected, abs=1e-9), "repeats tell nothing new"
 
 
-def test_the_intervals_cover_the_truth_when_questions_share_their_images():
+def coverage(images, questions_each):
+    """How often a share's interval, and a mean's, hold the truth, if images are very easy or very hard."""
     random, covered = np.random.default_rng(0), []
     for _ in range(200):
-        ease = random.beta(0.6, 0.4, 40)
-        marks = [Mark(random.random() < each, unit) for unit, each in enumerate(ease) for _ in range(5)]
+        ease = enumerate(random.beta(0.6, 0.4, images))
+        marks = [Mark(random.random() < each, unit) for unit, each in ease for _ in range(questions_each)]
         covered.append([low < 0.6 < high for _, (low, high) in (estimate_share(marks), estimate_mean(marks))])
-    assert np.mean(covered, axis=0) == pytest.approx(0.95, abs=0.035)
+    return np.mean(covered, axis=0)
+
+
+def test_the_intervals_cover_the_truth_when_questions_share_their_images():
+    assert coverage(40, 5) == pytest.approx(0.95, abs=0.035)
+    assert coverage(4, 20) == pytest.approx([0.9, 0.84], abs=0.03), "as the manual says of so few units"
 
 
 def test_paired_differences_get_mcnemars_test_and_students_interval():

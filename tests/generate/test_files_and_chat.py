@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import pytest
 
@@ -43,6 +44,22 @@ def test_each_row_gets_a_line_whatever_its_layout(talker, run_command, tmp_path,
     assert {line["question"] for line in lines} == {QUESTION}
     assert lines[0]["id"] == 7 and "missing image" in lines[2]["skipped"]
     assert "skipped 1" in capsys.readouterr().err
+
+
+def test_a_second_call_answers_what_was_missing_and_notices_other_images(talker, run_command, tmp_path):
+    rows = [{"image": f"{index}.png", "question": QUESTION, "label": 0} for index in range(2)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    words = "generate", talker.model, "--input", tmp_path, "--output", tmp_path / "out.jsonl", "--depth", 4
+    shutil.copy(talker.quiz.with_name("red.png"), tmp_path / "1.png")
+    with pytest.raises(SystemExit, match="1 of 2 questions cannot be asked"):
+        run_command(*words, "--max-skipped", 0)
+    run_command(*words)
+    shutil.copy(talker.quiz.with_name("blue.png"), tmp_path / "0.png")
+    run_command(*words)
+    assert [line["answer"] for line in lines_of(tmp_path / "out.jsonl")] == ["blue", "red"]
+    shutil.copy(tmp_path / "0.png", tmp_path / "1.png")
+    with pytest.raises(SystemExit, match=r"line 2 .* choose another --output"):
+        run_command(*words)
 
 
 def test_sampled_answers_resume_from_a_cut_file_and_refuse_other_settings(world, run_command, tmp_path):

@@ -119,7 +119,7 @@ def _choices(fields: Fields, answers: list[Any]) -> list[str]:
         return texts
     if answer.isdigit():
         raise unsupported(name, "the answer is a number among them, which may count from 0 or from 1")
-    if answer in letters:
+    if answer.strip("().").upper() in letters:
         return [f"{letter}. {text}" for letter, text in zip(letters, texts, strict=False)]
     return texts
 
