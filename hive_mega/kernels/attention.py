@@ -92,7 +92,9 @@ def _groups(bounds: tuple[int, ...], device: torch.device) -> list[_Group]:
     groups, start = [], bounds[0]
     for lengths in filter(None, neighbours):
         is_real = np.arange(max(lengths)) < np.array(lengths)[:, None]
-        places = None if is_real.all() else torch.as_tensor(np.flatnonzero(is_real), device=device)
+        places = (
+            None if is_real.all() else torch.from_numpy(np.flatnonzero(is_real)).to(device, non_blocking=True)
+        )
         groups.append(_Group(slice(start, start := start + sum(lengths)), len(lengths), max(lengths), places))
     return groups
 
