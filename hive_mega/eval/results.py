@@ -57,7 +57,7 @@ def depth_label(result: Result) -> str:
 def score_texts(metric: str, figures: Result) -> tuple[str, str]:
     """A score, and its interval."""
     has_loss = LOSS in figures  # A task's metric may have any name.
-    text = "{:.5g}".format if has_loss else _percent
+    text = ("{:.4f}" if metric == LOSS else "{:.5g}").format if has_loss else _percent
     return text(figures[metric if has_loss else "accuracy"]), " to ".join(
         map(text, figures["interval"] or ())
     )
