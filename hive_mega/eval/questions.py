@@ -22,7 +22,14 @@ from hive_mega.data.encoding.records import (
 from hive_mega.data.reading.input_file import InputFile, parsed
 from hive_mega.data.reading.inputs import find_inputs
 from hive_mega.errors import UserError
-from hive_mega.eval.rows import NO_VALUE, identifiers_of, unanswered_record, values_of, with_one_answer
+from hive_mega.eval.rows import (
+    NO_VALUE,
+    identifiers_of,
+    refuse_question_as_caption,
+    unanswered_record,
+    values_of,
+    with_one_answer,
+)
 
 FEWEST_SKIPS_TO_STOP = 5
 
@@ -65,6 +72,7 @@ def read_test_set(files: Sequence[InputFile], limit: int | None = None, by: Sequ
         try:
             row, accepted = with_one_answer(whole := parsed(row), file.columns)
             record = file.record(row)
+            refuse_question_as_caption(row, record)
         except BadRecord as fault:
             tests.unread.append(Skipped(place, str(fault)))
             continue

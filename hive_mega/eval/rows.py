@@ -7,12 +7,12 @@ from typing import Any
 
 from more_itertools import always_iterable
 
-from hive_mega.data.encoding.faults import BadRecord
+from hive_mega.data.encoding.faults import BadRecord, Reason
 from hive_mega.data.encoding.records import Document, Record, as_text
 from hive_mega.data.reading.fields import Columns, Fields
 from hive_mega.data.reading.input_file import InputFile
 from hive_mega.data.reading.leftovers import IDENTIFIER, VERDICTS
-from hive_mega.data.reading.rows import CONVERSATIONS
+from hive_mega.data.reading.rows import CAPTION_REQUEST, CONVERSATIONS
 from hive_mega.data.reading.turns import ANSWERS, QUESTIONS, is_texts, parsed_cell
 
 SEVERAL = "answers"
@@ -43,6 +43,14 @@ def _listed(name: str, value: Any) -> list[Any]:
         value = value.get("text") if isinstance(value, dict) else value
         value = [each.get("answer") if isinstance(each, dict) else each for each in always_iterable(value)]
     return value if is_texts(value) else []
+
+
+def refuse_question_as_caption(row: Any, record: Record | Document) -> None:
+    """POPE and LLaVA's tests keep the question in `text`, which beside an image is otherwise a caption."""
+    if not (isinstance(record, Record) and isinstance(row, dict) and Fields(row).has(["label"])):
+        return
+    if record.messages[0].text.endswith(CAPTION_REQUEST) and "?" in record.messages[-1].text:
+        raise BadRecord(Reason.NO_ANSWER, "its text is a question; add --columns question=text answer=label")
 
 
 def values_of(row: Any, names: Sequence[str]) -> dict[str, list[str]]:

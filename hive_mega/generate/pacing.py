@@ -13,6 +13,7 @@ from hive_mega.model.hive import HiveModel
 
 FIRST_CHANCE = 0.6  # Of a draft at half the depth, before any is seen.
 PRIOR_DRAFTS = 5  # A width starts from the next narrower one's chance, as if it had seen so many.
+HOPED_DRAFTS = 3  # The narrowest starts from so many accepted ones, or it might never be tried.
 MEMORY = 0.98  # What is left of the evidence after each token, so that a width that failed is tried again.
 MOST_HISTORY = 2**15  # Keys that the rows of one pass may gather.
 
@@ -58,8 +59,9 @@ class Pacing:
         for width, (accepted, made) in self._tallies.items():
             if 1 < width <= depth and sequences * width * history <= MOST_HISTORY:
                 chance = (accepted + PRIOR_DRAFTS * chance) / (made + PRIOR_DRAFTS)
+                hope = (accepted + HOPED_DRAFTS) / (made + HOPED_DRAFTS) if width == 2 else chance
                 stride = math.ceil(depth / width)
-                times[width] = self._time(sequences, history, stride, math.ceil(depth / stride), chance)
+                times[width] = self._time(sequences, history, stride, math.ceil(depth / stride), hope)
         width = min(times, key=times.__getitem__)
         return width, math.ceil(depth / width)
 

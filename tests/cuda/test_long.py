@@ -202,6 +202,17 @@ def test_generation_with_grouped_heads(on_null_gpu, llama, precision, compiled):
     assert products > 6 * 2 * 4 and new_graphs == 0
 
 
+def graphs_with_early_exit(folder):
+    from hive_mega import Generator
+
+    Generator.from_pretrained(folder).ask("red", depth=8, max_new_tokens=6, exit_threshold=0.03, wavefront=1)
+    return count(journal.entries_since(0), {Call.GRAPH})
+
+
+def test_early_exit_waits_only_between_graphs(on_null_gpu, world):
+    assert on_null_gpu(graphs_with_early_exit, world.init) == [5 * (1 + 8 + 1) - 3], "each is first called"
+
+
 @pytest.mark.parametrize("layout", ["parallel.pipeline=1", "parallel.pipeline=2"])
 def test_a_launched_job_prints_no_warning(null_environment, world, tmp_path, layout):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from hive_mega import Generator, HiveModel, run_evaluation
+from hive_mega import Generator, HiveModel, UserError, run_evaluation
 from hive_mega.eval.questions import read_questions
 from tests.support.talker import COLOURS, QUESTION
 
@@ -90,6 +90,17 @@ def test_several_answers_as_data_sets_list_them(tmp_path, fields):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "Which?"} | fields))
     [question], _ = read_questions([tmp_path / "rows.jsonl"])
     assert question.accepted == ("red", "pink")
+
+
+def test_a_question_under_text_is_not_taken_for_a_caption(talker, tmp_path):
+    (tmp_path / "pope.jsonl").write_text(
+        json.dumps({"image": "red.png", "text": "Is it red?", "label": "no"})
+    )
+    options = {"input": tmp_path / "pope.jsonl", "images": talker.quiz.parent, "depths": 1}
+    with pytest.raises(UserError, match="--columns question=text answer=label"):
+        run_evaluation(talker.model, **options)
+    [result] = run_evaluation(talker.model, columns=["question=text", "answer=label"], **options)
+    assert [result["answers"][0][key] for key in ("question", "expected")] == ["Is it red?", "no"]
 
 
 def test_in_a_table_only_the_plural_field_holds_a_list(tmp_path):

@@ -102,6 +102,13 @@ def test_it_widens_while_drafts_hold_and_steps_back_when_they_fail(acceptance, m
         assert blocks_passed(decoding)[0] < most * plain
 
 
+def test_a_shallow_loop_tries_drafts_too(generator, prompts):
+    decoding = Decoding(depth=2, max_new_tokens=12)
+    [plain] = continued(generator.engine, prompts[:1], decoding.changed(wavefront=1))
+    with forced_drafts(1, [plain.tokens], prompts):
+        assert continued(generator.engine, prompts[:1], decoding)[0].accepted == 10
+
+
 @pytest.mark.gpu
 @needs_gpu
 @pytest.mark.parametrize("family", ["huginn", "llama"])
