@@ -18,7 +18,6 @@ from hive_mega.data.encoding.tiling import choose_grid
 from hive_mega.data.preprocess.passes import preprocess
 from hive_mega.errors import UserError
 from hive_mega.job.starting_weights import shape_settings
-from hive_mega.kernels.linear import PackedProducts
 from hive_mega.model.retrofit import choose_blocks
 from hive_mega.planning.order import Lengths
 
@@ -56,7 +55,8 @@ SIZES: dict[str, dict[str, Any]] = {
         "data.workers": 0,
         "train.global_batch": 16,
         "train.micro_batch_tokens": 2048,
-        "precision": "bf16" if PackedProducts.suit(torch.device("cpu"), torch.bfloat16) else "fp32",
+        # oneDNN takes bf16 on any AVX-512, but without these instructions it is slower than fp32.
+        "precision": "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32",
     },
     # Only to rehearse the benchmark itself.
     "tiny": {
